@@ -1,0 +1,46 @@
+"""The entry point: lists the commands, and turns errors into one line and an exit code."""
+
+import os
+import sys
+import traceback
+from contextlib import suppress
+
+import psycopg
+import typer
+
+from relay.cli import running
+from relay.cli.options import Exit
+from relay.errors import RelayError, SchemaError
+from relay.postgres.connection import describe
+from relay.telemetry.logs import printable
+
+app = typer.Typer(
+    help="A transactional outbox for PostgreSQL and Kafka: at least once, in order per key.",
+    epilog="Exit codes: 0 done; 1 a problem was found or left; 2 a mistake in the command or the configuration; "
+    "3 the database cannot be used.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (running.migrate, running.run):
+    app.command(rich_help_panel="Run")(command)
+
+
+def main() -> None:
+    code: object = 0
+    try:
+        app(prog_name="relay")
+    except SystemExit as done:
+        code = done.code
+    except (RelayError, psycopg.Error) as error:
+        print(f"relay: {printable(describe(error))}", file=sys.stderr)
+        mistake = isinstance(error, RelayError | psycopg.DataError) and not isinstance(error, SchemaError)
+        code = Exit.USAGE if mistake else Exit.DATABASE
+    except Exception:
+        traceback.print_exc()
+        code = Exit.TROUBLE
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
+    # A normal exit would wait for any thread that is stuck on a dead server.
+    os._exit(code if isinstance(code, int) else 0)

@@ -1,0 +1,1 @@
+"""Sending from an application's own transaction."""

@@ -1,0 +1,149 @@
+"""What a configuration may say, and its defaults."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+from string import Formatter
+from typing import Annotated, Self
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*")
+
+
+def duration(text: object) -> timedelta:
+    """Reads "250ms", "10s", "1h30m" or "7d"."""
+    if isinstance(text, timedelta):
+        return text
+    if text != "0" and not (isinstance(text, str) and text and not _PART.sub("", text.lower()).strip()):
+        raise ValueError(f"{text!r} is not a duration: give a number and a unit, such as 250ms, 10s, 5m, 24h or 7d")
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(str(text).lower()))
+    if seconds > 36500 * _SECONDS["d"]:
+        raise ValueError(f"{text!r} is over the limit of 36500d")
+    return timedelta(seconds=seconds)
+
+
+def template(*allowed: str) -> AfterValidator:
+    """A check that a text uses only these {placeholders}."""
+
+    def check(text: str) -> str:
+        advice = f"use {', '.join('{' + name + '}' for name in allowed)}, and write a literal brace twice"
+        try:
+            parts = list(Formatter().parse(text))
+        except ValueError:
+            raise ValueError(f"a brace has no partner: {advice}") from None
+        for _, name, spec, conversion in parts:
+            if name is not None and (name not in allowed or spec or conversion):
+                raise ValueError(f"{{{name}}} is not a placeholder here: {advice}")
+        return text
+
+    return AfterValidator(check)
+
+
+def topic_problem(name: str) -> str | None:
+    if re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name) and name not in (".", ".."):
+        return None
+    return f"{name!r} is not a legal topic name: Kafka allows 1 to 249 letters, digits, dots, dashes and underscores"
+
+
+def _address(text: object) -> tuple[str, int]:
+    host, _, port = str(text).rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise ValueError(f"{text!r} is not an address: write host:port, such as 127.0.0.1:9464")
+    return host.strip("[]"), int(port)
+
+
+Duration = Annotated[timedelta, BeforeValidator(duration)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class Database(Section):
+    url: Name = Field(repr=False)
+    password_file: Path | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _is_conninfo(cls, url: str) -> str:
+        # libpq's own complaints quote the text, password and all.
+        try:
+            parts = conninfo_to_dict(url)
+        except psycopg.ProgrammingError:
+            parts = {"host": "@"}
+        if "@" in str(parts.get("host")) or not re.fullmatch(r"[\d,]*", str(parts.get("port", ""))):
+            raise ValueError(
+                "not a libpq connection string: write postgresql://user:password@host:5432/database, with any "
+                "@ : / or % in the password percent-encoded, or keywords such as host=... dbname=..."
+            )
+        return url
+
+
+class Retry(Section):
+    initial: Duration = timedelta(seconds=1)
+    max: Duration = timedelta(minutes=5)
+    max_attempts: Annotated[int, Field(ge=1, le=1_000_000_000)] | None = None
+
+    @model_validator(mode="after")
+    def _is_rising(self) -> Self:
+        if not timedelta(0) < self.initial <= self.max:
+            raise ValueError(f"initial ({self.initial}) must be above zero and at most max ({self.max})")
+        return self
+
+
+class Route(Section):
+    queue: Name
+    topic: Annotated[str, template("queue")] = "{queue}"
+    headers: dict[Name, Annotated[str, template("id", "queue", "seq", "created_at")]] = {}
+    id_header: Name = "id"
+    retry: Retry = Retry()
+    keep_delivered: Duration = timedelta(hours=24)
+
+    @field_validator("topic")
+    @classmethod
+    def _is_legal(cls, topic: str) -> str:
+        if problem := topic_problem(topic.format(queue="queue")):
+            raise ValueError(problem)
+        return topic
+
+    def matches(self, queue: str) -> bool:
+        """The same globs as relay.matches() in SQL: only * and ? are special."""
+        pattern = re.escape(self.queue).replace(r"\*", ".*").replace(r"\?", ".")
+        return re.fullmatch(pattern, queue, re.DOTALL) is not None
+
+    def topic_for(self, queue: str) -> str:
+        return self.topic.format(queue=queue)
+
+    @property
+    def is_glob(self) -> bool:
+        return "*" in self.queue or "?" in self.queue
+
+
+class DatabaseConfig(Section):
+    """All that the commands other than run and check need."""
+
+    database: Database
+    kafka: dict[str, str] = Field(default={}, repr=False)
+    routes: list[Route] = []
+    lease: Duration = timedelta(seconds=10)
+    http: Annotated[tuple[str, int], BeforeValidator(_address)] | None = None
+
+    @field_validator("lease")
+    @classmethod
+    def _is_workable(cls, lease: timedelta) -> timedelta:
+        if not timedelta(seconds=1) <= lease <= timedelta(hours=1):
+            raise ValueError("the lease must be from 1s to 1h")
+        return lease
+
+    def route_for(self, queue: str) -> Route | None:
+        return next((route for route in self.routes if route.matches(queue)), None)
+
+
+class Config(DatabaseConfig):
+    kafka: dict[str, str] = Field(repr=False)
+    routes: list[Route] = Field(min_length=1)

@@ -1,0 +1,45 @@
+"""Decides when `relay run --once` has finished."""
+
+import time
+
+from relay.daemon.pump import Pump
+from relay.postgres.connection import Session
+
+_ALL_LANES = 2**60 - 1
+
+
+class Once:
+    def __init__(self, pump: Pump, session: Session, lease: float) -> None:
+        self._pump = pump
+        self._session = session
+        self._patience = lease + 3  # long enough to take over from a dead relay
+        self._last: int | None = None  # messages sent after the start are not waited for
+        self._checked_at = self._moved_at = time.monotonic()
+        self.remaining: dict[str, int] = {}
+
+    def is_over(self) -> bool:
+        """True once all that was due has gone, or what is left cannot go now. `remaining` counts the latter."""
+        pump, now = self._pump, time.monotonic()
+        if now < self._checked_at + 0.1:
+            return False
+        self._checked_at = now
+        if not pump.upkeep.has_looked:
+            self._session.once("last_seq")  # raises if the database has gone, where a daemon would wait
+            return False
+        if self._last is None:
+            [(self._last,)] = self._session.once("last_seq")
+        channels = pump.channels
+        if any(c.lanes and c.backlog.taken and c.backlog.cursor < self._last for c in channels.values()):
+            self._moved_at = now
+            return False
+        before, self.remaining = self.remaining, dict(
+            self._session.once("remaining", queues=list(pump.upkeep.grant.routes), last=self._last)
+        )
+        if before != self.remaining or pump.publisher.flights:
+            self._moved_at = now
+        mine = all(
+            (channel := channels.get(queue)) and channel.lanes == _ALL_LANES and channel.backlog.is_idle
+            for queue in self.remaining
+        )
+        # A retry that is already due is picked up within the half second.
+        return not self.remaining or now - self._moved_at > (0.7 if mine else self._patience)

@@ -1,0 +1,56 @@
+"""Turns outbox rows into Kafka records by their route."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from string import Formatter
+
+from relay.config.model import Route
+from relay.kafka.publisher import Record
+from relay.message import CREATED, HEADERS, ID, KEY, SEQ, VALUE, Header, Row
+
+_RECORD_OVERHEAD = 80  # Kafka's framing of a record and of the id header, and the id itself
+_WIDEST: Row = (2**63, None, None, b"0" * 36, [], 0, 1e9)
+_FIELDS: dict[str, Callable[[list[Row]], list[str]]] = {
+    "id": lambda rows: [row[ID].decode() for row in rows],
+    "seq": lambda rows: [str(row[SEQ]) for row in rows],
+    "created_at": lambda rows: [
+        datetime.fromtimestamp(row[CREATED], UTC).isoformat(timespec="microseconds") for row in rows
+    ],
+}
+
+
+class Records:
+    def __init__(self, route: Route, queue: str) -> None:
+        self._queue = queue
+        self._id_header = route.id_header
+        self._templates = route.headers
+        self._fields = {
+            name: [field for _, field, _, _ in Formatter().parse(template) if field in _FIELDS]
+            for name, template in route.headers.items()
+        }
+        widest = self._route_headers([_WIDEST])[0]
+        self.overhead = _RECORD_OVERHEAD + len(route.id_header.encode())
+        self.overhead += sum(len(f"{name}{value!s}".encode()) + 8 for name, value in widest)
+
+    def build(self, rows: list[Row]) -> list[Record]:
+        """Headers are the route's, then the message's, then the id."""
+        name = self._id_header
+        if not self._templates:
+            return [(row[KEY], row[VALUE], [*row[HEADERS], (name, row[ID])]) for row in rows]
+        return [
+            (row[KEY], row[VALUE], [*first, *row[HEADERS], (name, row[ID])])
+            for row, first in zip(rows, self._route_headers(rows), strict=True)
+        ]
+
+    def _route_headers(self, rows: list[Row]) -> list[tuple[Header, ...]]:
+        columns: list[list[Header]] = []
+        for name, template in self._templates.items():
+            if fields := self._fields[name]:
+                pattern = template.replace("%", "%%").format(
+                    queue=self._queue.replace("%", "%%"), **dict.fromkeys(fields, "%s")
+                )
+                values = zip(*(_FIELDS[field](rows) for field in fields), strict=True)
+                columns.append([(name, pattern % value) for value in values])
+            else:
+                columns.append([(name, template.format(queue=self._queue))] * len(rows))
+        return list(zip(*columns, strict=True)) or [()] * len(rows)

@@ -1,0 +1,133 @@
+"""The producer's properties: those that the promises rest on, the defaults, and secrets read from files."""
+
+import time
+from collections.abc import Mapping
+from difflib import get_close_matches
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from confluent_kafka import KafkaException, Producer
+
+from relay.errors import ConfigError
+
+_ONE_BATCH = "the relay forms and times its own batches, one in flight per partition, to keep each key in order"
+_OWN_RETRIES = "the relay retries by itself, in order; set retry on the route"
+_JAVA = "the relay always picks the partition that the Java client would"
+
+# Each property, the value that it must have (None: not given at all), and why.
+_FIXED: dict[str, tuple[str | None, str]] = {
+    "acks": ("all", "a message leaves the outbox only once every in-sync replica has it"),
+    "enable.idempotence": ("false", "with it, one rejected batch stalls every partition; deduplicate on the id header"),
+    "transactional.id": (None, "the relay does not use Kafka transactions"),
+    "enable.gapless.guarantee": (None, _ONE_BATCH),
+    "linger.ms": ("900000", _ONE_BATCH),
+    "batch.num.messages": ("1000000", _ONE_BATCH),
+    "queue.buffering.max.messages": ("0", _ONE_BATCH),
+    "queue.buffering.max.kbytes": ("2097151", _ONE_BATCH),
+    "queue.buffering.backpressure.threshold": ("1000000", _ONE_BATCH),
+    "retries": ("0", _OWN_RETRIES),
+    "message.timeout.ms": ("0", _OWN_RETRIES),
+    "delivery.report.only.error": (None, "each message is settled on its own report"),
+    "partitioner": ("murmur2_random", _JAVA),
+    "default.topic.config": (None, "give topic properties directly"),
+}
+_ALIASES = {
+    "request.required.acks": "acks",
+    "queue.buffering.max.ms": "linger.ms",
+    "message.send.max.retries": "retries",
+    "delivery.timeout.ms": "message.timeout.ms",
+}
+_SYNONYMS = {"-1": "all", "murmur2": "murmur2_random"}
+_DEFAULTS = {
+    "client.id": "outbox-relay",
+    "allow.auto.create.topics": "false",
+    "message.max.bytes": str(17 * 2**20),
+    "batch.size": "1000000",
+    "request.timeout.ms": "10000",
+    "socket.timeout.ms": "12000",
+    "socket.keepalive.enable": "true",
+    "reconnect.backoff.max.ms": "2000",
+    "log_level": "0",  # the relay reports the same failures itself, without repeating them every second
+}
+PASSWORD_FILE = "sasl.password.file"
+TOKEN_FILE = "sasl.oauthbearer.token.file"
+MSK_REGION = "aws.msk.iam.region"
+_COMMON = [
+    *("bootstrap.servers", "security.protocol", "compression.type", "sasl.mechanism", "sasl.username", "sasl.password"),
+    *("ssl.ca.location", "ssl.certificate.location", "ssl.key.location", "ssl.key.password"),
+    *(PASSWORD_FILE, TOKEN_FILE, MSK_REGION, *_DEFAULTS, *_FIXED),
+]
+
+
+def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
+    """The first property that is wrong, and what is wrong with it."""
+    for name, value in properties.items():
+        plain = name.removeprefix("topic.")
+        if fixed := _FIXED.get(_ALIASES.get(plain, plain)):
+            if _SYNONYMS.get(value.lower(), value.lower()) != fixed[0]:
+                return name, f"cannot be changed: {fixed[1]}"
+        elif name == MSK_REGION and not find_spec("aws_msk_iam_sasl_signer"):
+            return name, "needs AWS's signer: install outbox-relay with the msk extra"
+    if "bootstrap.servers" not in properties and (
+        typo := get_close_matches("bootstrap.servers", properties, n=1, cutoff=0.7)
+    ):
+        return typo[0], "unknown property. Did you mean 'bootstrap.servers'?"
+    if not properties.get("bootstrap.servers", "").strip():
+        return "bootstrap.servers", "required: set it here or as RELAY_KAFKA_BOOTSTRAP_SERVERS"
+    try:
+        # Only librdkafka knows all of its properties. Without brokers or a token callback it contacts nobody.
+        trial = producer_settings(properties) | {"bootstrap.servers": ""}
+        trial.pop("oauth_cb", None)
+        Producer(trial)
+    except ConfigError as error:
+        return PASSWORD_FILE, str(error)
+    except (KafkaException, TypeError, ValueError) as error:
+        text = error.args[0].str() if isinstance(error, KafkaException) else str(error)
+        name = max((name for name in properties if name in text), key=len, default="")
+        if "No such configuration property" in text:
+            nearest = get_close_matches(name, _COMMON, n=1)
+            return name, f"unknown property. Did you mean {nearest[0]!r}?" if nearest else "unknown property"
+        return name, text
+    return None
+
+
+def producer_settings(properties: Mapping[str, str]) -> dict[str, Any]:
+    settings: dict[str, Any] = _DEFAULTS | dict(properties)
+    settings |= {name: value for name, (value, _) in _FIXED.items() if value is not None}
+    settings["batch.size"] = settings["message.max.bytes"]  # the relay cuts batches itself; see batch_limit
+    if path := settings.pop(PASSWORD_FILE, None):
+        settings["sasl.password"] = read_secret(path)
+    if token_file := settings.pop(TOKEN_FILE, None):
+        # Its lifetime is unknown, so the file is read again every few seconds.
+        settings["oauth_cb"] = lambda _: (read_secret(token_file), time.time() + 5)
+        settings.setdefault("sasl.mechanisms", "OAUTHBEARER")
+    if region := settings.pop(MSK_REGION, None):
+        settings["oauth_cb"] = lambda _: msk_token(region)
+        settings.setdefault("sasl.mechanisms", "OAUTHBEARER")
+        settings.setdefault("security.protocol", "SASL_SSL")
+    return settings
+
+
+def batch_limit(properties: Mapping[str, str]) -> int:
+    """The most bytes to hand over for one partition, with room to spare so that librdkafka never splits them."""
+    settings = _DEFAULTS | dict(properties)
+    return min(int(settings["batch.size"]), int(settings["message.max.bytes"])) - 200
+
+
+def request_timeout(properties: Mapping[str, str]) -> float:
+    return int((_DEFAULTS | dict(properties))["socket.timeout.ms"]) / 1000
+
+
+def read_secret(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig").rstrip("\r\n")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+
+
+def msk_token(region: str) -> tuple[str, float]:
+    from aws_msk_iam_sasl_signer import MSKAuthTokenProvider
+
+    token, expires_ms = MSKAuthTokenProvider.generate_auth_token(region)
+    return token, expires_ms / 1000

@@ -1,0 +1,79 @@
+"""Messages as the application, the receivers and the daemon hold them."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Final, Literal
+from uuid import UUID
+
+from relay.errors import MessageError
+
+Key = str | int | UUID
+Header = tuple[str, str | bytes | None]
+
+# What a failed publish is blamed on.
+Fault = Literal["message", "partition", "topic"]
+
+# One message inside the daemon. A plain tuple, because it makes a hundred thousand of them a second.
+Row = tuple[int, bytes | None, bytes | None, bytes, list[Header], int, float]
+SEQ: Final = 0
+KEY: Final = 1
+VALUE: Final = 2
+ID: Final = 3
+HEADERS: Final = 4
+SIZE: Final = 5
+CREATED: Final = 6
+
+
+@dataclass(frozen=True)
+class Failure:
+    fault: Fault
+    error: str
+
+
+class _NoPayload:
+    def __repr__(self) -> str:
+        return "NO_PAYLOAD"
+
+
+NO_PAYLOAD: Any = _NoPayload()  # None is a payload: JSON null
+
+
+@dataclass(slots=True)
+class Outgoing:
+    """One message for `send_many`, with the arguments of `send`."""
+
+    queue: str
+    payload: Any = NO_PAYLOAD
+    key: Key | None = None
+    headers: dict[str, Any] | None = None
+    deliver_at: datetime | None = None
+    delay: timedelta | float | None = None
+    id: UUID | str | None = None
+    tombstone: bool = False
+
+
+@dataclass
+class Message:
+    """What a handler is given. `queue` is the topic for a message that came from Kafka."""
+
+    id: str | None
+    queue: str
+    key: str | None = field(repr=False)
+    value: bytes | None = field(repr=False)
+    headers: dict[str, Any] = field(repr=False)
+    attempts: int
+
+    @property
+    def tombstone(self) -> bool:
+        return self.value is None
+
+    @cached_property
+    def payload(self) -> Any:
+        """The value read as JSON, with fractions as Decimal so that money keeps its digits. None for a tombstone."""
+        try:
+            return None if self.value is None else json.loads(self.value, parse_float=Decimal)
+        except ValueError:
+            raise MessageError("the payload is not JSON; read its bytes from message.value") from None

@@ -1,0 +1,164 @@
+"""Connections that notice silence, hold no session state, and come back by themselves."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import psycopg
+import tenacity
+from psycopg.conninfo import conninfo_to_dict
+
+from relay.config.model import Database
+from relay.errors import ConfigError
+from relay.postgres.queries import query
+from relay.telemetry import logs
+
+T = TypeVar("T")
+Connection = psycopg.Connection[Any]
+
+_DEFAULTS = {
+    "application_name": "outbox-relay",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "10000",
+    "target_session_attrs": "read-write",
+}
+
+
+def connect_arguments(database: Database) -> dict[str, Any]:
+    """Called for each new connection, so a password file is read anew."""
+    arguments: dict[str, Any] = _DEFAULTS | conninfo_to_dict(database.url) | {"client_encoding": "UTF8"}
+    if database.password_file:
+        try:
+            arguments["password"] = database.password_file.read_text("utf-8-sig").rstrip("\r\n")
+        except OSError as error:
+            raise ConfigError(f"database.password_file: {database.password_file}: {error.strerror}") from None
+    # Prepared statements are session state, which a transaction pooler loses.
+    return arguments | {"autocommit": True, "prepare_threshold": None}
+
+
+def connect(database: Database) -> Connection:
+    connection = psycopg.connect(**connect_arguments(database))
+    connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+    return connection
+
+
+def describe(error: BaseException) -> str:
+    """An error on one line, without PostgreSQL's detail and context, which can quote a row."""
+    if isinstance(error, psycopg.Error) and error.diag.message_primary:
+        return ". ".join(filter(None, (error.diag.message_primary.removeprefix("relay: "), error.diag.message_hint)))
+    return " ".join(str(error).split())
+
+
+def until_it_works(action: Callable[[], T], stop: threading.Event) -> T:
+    """Repeats an action through an outage, with backoff and jitter. A missing right or function is not an outage."""
+
+    def report(state: tenacity.RetryCallState) -> None:
+        if state.outcome and (error := state.outcome.exception()) and not stop.is_set():
+            logs.trouble("database.unavailable", error=describe(error))
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type((psycopg.Error, ConfigError))
+        & tenacity.retry_if_not_exception_type((psycopg.ProgrammingError, psycopg.DataError)),
+        wait=tenacity.wait_random_exponential(multiplier=0.05, max=2),
+        stop=tenacity.stop_when_event_set(stop),
+        sleep=tenacity.sleep_using_event(stop),
+        after=report,
+        reraise=True,
+    )(action)
+
+
+class Session:
+    """Runs named queries, each as one self-contained transaction, so a frozen caller holds no lock."""
+
+    def __init__(self, database: Database, stop: threading.Event, timeout: float = 15) -> None:
+        self._database = database
+        self._stop = stop
+        self._timeout = timeout
+        self._connection: Connection | None = None
+        self._read_committed = True
+        self.deadline: float | None = None
+        self.tried_at = time.monotonic()
+        _watchdog.watch(self)
+
+    def call(self, name: str, /, **parameters: object) -> list[Any]:
+        """Runs a query that is safe to repeat, until it works or `stop` is set."""
+        try:
+            return self.once(name, **parameters)
+        except (psycopg.Error, ConfigError):
+            return until_it_works(lambda: self.once(name, **parameters), self._stop)
+
+    def once(self, name: str, /, **parameters: object) -> list[Any]:
+        self.tried_at = time.monotonic()
+        try:
+            connection = self._connection or self._open()
+            return self._run(connection, query(name), parameters)
+        except psycopg.Error:
+            self.close()
+            raise
+
+    def _open(self) -> Connection:
+        connection = self._connection = connect(self._database)
+        self._read_committed = True
+        self._read_committed = self._run(connection, query("isolation"), {}) == [("read committed",)]
+        return connection
+
+    def _run(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> list[Any]:
+        self.deadline = time.monotonic() + self._timeout
+        try:
+            if self._read_committed:
+                return connection.execute(sql, parameters, binary=True).fetchall()
+            # A stricter default would stop the functions from seeing new rows, and could abort applications.
+            with connection.pipeline():
+                connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+                cursor = connection.execute(sql, parameters, binary=True)
+                connection.execute("COMMIT")
+            return cursor.fetchall()
+        finally:
+            self.deadline = None
+
+    def cut(self) -> None:
+        """Ends a wait on the socket from another thread."""
+        connection = self._connection
+        if connection:
+            with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
+                duplicate.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+
+class _Watchdog:
+    """Keepalives find a dead peer. This finds one that acknowledges packets and never answers."""
+
+    def __init__(self) -> None:
+        self._sessions: WeakSet[Session] = WeakSet()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def watch(self, session: Session) -> None:
+        with self._lock:
+            self._sessions.add(session)
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+                self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(1)
+            with self._lock:
+                for session in self._sessions:
+                    if (deadline := session.deadline) and deadline < time.monotonic():
+                        session.cut()
+
+
+_watchdog = _Watchdog()

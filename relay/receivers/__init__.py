@@ -1,0 +1,1 @@
+"""Workers for pull queues, and the inbox for Kafka topics."""

@@ -1,0 +1,158 @@
+-- Sending and cancelling. These run in the application's transaction and wait for no relay.
+
+CREATE OR REPLACE FUNCTION relay.refuse(problem text, fix text DEFAULT '', code text DEFAULT '22023') RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF fix = '' THEN
+        RAISE EXCEPTION USING MESSAGE = 'relay: ' || problem, ERRCODE = code;
+    END IF;
+    RAISE EXCEPTION USING MESSAGE = 'relay: ' || problem, HINT = fix, ERRCODE = code;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.check_queue_name(name text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF coalesce(octet_length(name), 0) NOT BETWEEN 1 AND 249 THEN
+        PERFORM relay.refuse(format('a queue name must be 1 to 249 bytes long, and this one is %s',
+                                    coalesce(nullif(octet_length(name), 0)::text, 'empty')));
+    END IF;
+END $$;
+
+-- The slow half of admit(): says what is wrong with a suspect message, if anything is.
+CREATE OR REPLACE FUNCTION relay.check_message(m relay.outbox, old_size integer) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    forms integer := num_nonnulls(m.payload, m.payload_bytes, nullif(m.tombstone, false));
+    size_limit integer := (SELECT max_message_bytes FROM relay.settings);
+BEGIN
+    PERFORM relay.check_queue_name(m.queue);
+    IF forms <> 1 THEN
+        PERFORM relay.refuse(
+            format('a message needs exactly one of payload, payload_bytes and tombstone, and this one has %s', forms));
+    ELSIF m.tombstone AND m.key IS NULL THEN
+        PERFORM relay.refuse('a tombstone needs a key');
+    ELSIF octet_length(m.key) > 1024 THEN
+        PERFORM relay.refuse(format('the key is %s bytes, over the limit of 1024', octet_length(m.key)));
+    ELSIF m.size > greatest(size_limit, old_size) THEN
+        PERFORM relay.refuse(format('the message is too large: %s bytes, over the limit of %s', m.size, size_limit),
+            'Send a reference to the data, or raise the topic''s limit and call relay.set_max_message_bytes().');
+    ELSIF jsonb_typeof(m.headers) <> 'object' THEN
+        PERFORM relay.refuse(format('headers must be a flat JSON object, not a JSON %s', jsonb_typeof(m.headers)));
+    ELSIF m.headers @? 'strict $.* ? (@.type() == "object" || @.type() == "array")' THEN
+        PERFORM relay.refuse('headers must be a flat JSON object, and one holds a nested object or array');
+    ELSIF m.deliver_at = 'infinity' THEN
+        PERFORM relay.refuse('deliver_at is infinity, so the message would never be due');
+    END IF;
+END $$;
+
+-- Checks a new or edited message and gives it its place. Setting seq to null sends a message to the
+-- back of its queue afresh. Every expression here is paid for by every send, hence the single test.
+CREATE OR REPLACE FUNCTION relay.admit() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    NEW.size := coalesce(octet_length(NEW.payload::text), octet_length(NEW.payload_bytes), 0)
+        + coalesce(octet_length(NEW.key), 0) + coalesce(octet_length(NEW.headers::text), 0);
+    -- The cast refuses what jsonb refuses: one such row would fail every query of relay.messages.
+    IF (NEW.size <= 1000000 AND num_nonnulls(NEW.payload::jsonb, NEW.payload_bytes) = 1 AND NOT NEW.tombstone
+        AND octet_length(NEW.queue) BETWEEN 1 AND 249 AND coalesce(octet_length(NEW.key), 0) <= 1024
+        AND (NEW.headers IS NULL OR NOT NEW.headers @? 'strict $.* ? (@.type() == "object" || @.type() == "array")')
+        AND (NEW.deliver_at IS NULL OR isfinite(NEW.deliver_at))) IS NOT TRUE
+    THEN
+        NEW.headers := nullif(NEW.headers, 'null');
+        NEW.tombstone := NEW.tombstone IS TRUE;
+        PERFORM relay.check_message(NEW, OLD.size), NEW.payload::jsonb;
+    END IF;
+
+    IF NEW.seq IS NOT NULL THEN
+        -- A restored row keeps its place, and so does an edited one unless the edit moves it.
+        IF TG_OP = 'INSERT' OR NEW.stage = 'dead' THEN
+            RETURN NEW;
+        ELSIF (NEW.queue, NEW.key, NEW.deliver_at) IS NOT DISTINCT FROM (OLD.queue, OLD.key, OLD.deliver_at) THEN
+            IF NEW.fault IS NOT NULL THEN
+                NEW.due_at := clock_timestamp();
+            END IF;
+            RETURN NEW;
+        END IF;
+    END IF;
+    IF TG_OP = 'UPDATE' THEN
+        SELECT 0, 0, NULL, NULL, NULL, NULL, NULL
+        INTO NEW.attempts, NEW.rejections, NEW.fault, NEW.last_error, NEW.due_at, NEW.lease_token, NEW.lease_expires_at;
+    END IF;
+
+    -- The transaction id comes first: relay.fetch() relies on whoever holds a number having one.
+    NEW.xid := pg_current_xact_id();
+    NEW.seq := nextval('relay.seq');
+    NEW.id := coalesce(NEW.id, gen_random_uuid());
+    NEW.created_at := coalesce(NEW.created_at, clock_timestamp());
+    IF NEW.deliver_at > clock_timestamp() THEN
+        NEW.stage := 'scheduled';
+        NEW.due_at := NEW.deliver_at;
+    ELSIF EXISTS (SELECT FROM relay.queues q WHERE q.name = NEW.queue) THEN
+        NEW.stage := 'pull';
+        NEW.due_at := clock_timestamp();
+    ELSE
+        NEW.stage := 'push';
+    END IF;
+    RETURN NEW;
+END $$;
+
+CREATE OR REPLACE TRIGGER admit
+BEFORE INSERT OR UPDATE OF seq, queue, key, payload, payload_bytes, tombstone, headers, deliver_at ON relay.outbox
+FOR EACH ROW EXECUTE FUNCTION relay.admit();
+
+CREATE OR REPLACE FUNCTION relay.send(
+    queue text, payload json, key text DEFAULT NULL, headers jsonb DEFAULT NULL, deliver_at timestamptz DEFAULT NULL,
+    id uuid DEFAULT NULL, payload_bytes bytea DEFAULT NULL, tombstone boolean DEFAULT false
+) RETURNS uuid LANGUAGE plpgsql AS $$
+BEGIN
+    id := coalesce(id, gen_random_uuid());
+    INSERT INTO relay.outbox (queue, payload, key, headers, deliver_at, id, payload_bytes, tombstone)
+    VALUES (queue, payload, key, headers, deliver_at, id, payload_bytes, tombstone);
+    RETURN id;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.send(
+    queue text, payload jsonb, key text DEFAULT NULL, headers jsonb DEFAULT NULL, deliver_at timestamptz DEFAULT NULL,
+    id uuid DEFAULT NULL, payload_bytes bytea DEFAULT NULL, tombstone boolean DEFAULT false
+) RETURNS uuid LANGUAGE sql
+RETURN relay.send(queue, payload::json, key, headers, deliver_at, id, payload_bytes, tombstone);
+
+-- Literals, and strings bound by a driver, resolve to this one.
+CREATE OR REPLACE FUNCTION relay.send(
+    queue text, payload text DEFAULT NULL, key text DEFAULT NULL, headers jsonb DEFAULT NULL,
+    deliver_at timestamptz DEFAULT NULL, id uuid DEFAULT NULL, payload_bytes bytea DEFAULT NULL,
+    tombstone boolean DEFAULT false
+) RETURNS uuid LANGUAGE sql
+RETURN relay.send(queue, payload::json, key, headers, deliver_at, id, payload_bytes, tombstone);
+
+-- Locks what it removes. If a promotion or a lease got there first, it waits for that and looks again,
+-- so a message that it counts is never delivered. Plan: outbox_id or outbox_key.
+CREATE OR REPLACE FUNCTION relay.cancel(id uuid DEFAULT NULL, queue text DEFAULT NULL, key text DEFAULT NULL)
+RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    rows tid[];
+BEGIN
+    IF id IS NOT NULL THEN
+        rows := ARRAY(
+            SELECT o.ctid FROM relay.outbox o
+            WHERE o.id = cancel.id AND o.stage <> 'push' AND o.stage <> 'dead'
+              AND (o.queue <> cancel.queue OR cancel.key IS NOT NULL AND o.key IS DISTINCT FROM cancel.key) IS NOT TRUE
+              AND (o.lease_expires_at > clock_timestamp()) IS NOT TRUE
+            FOR UPDATE);
+    ELSIF queue IS NOT NULL AND key IS NOT NULL THEN
+        rows := ARRAY(
+            SELECT o.ctid FROM relay.outbox o
+            WHERE o.queue = cancel.queue AND o.key = cancel.key AND o.stage <> 'push' AND o.stage <> 'dead'
+              AND (o.lease_expires_at > clock_timestamp()) IS NOT TRUE
+            ORDER BY o.stage, relay.turn(o.stage, o.attempts, o.seq) FOR UPDATE);
+    ELSE
+        PERFORM relay.refuse('cancel needs an id, or both a queue and a key');
+    END IF;
+    DELETE FROM relay.outbox WHERE ctid = ANY (rows);
+    RETURN cardinality(rows);
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.set_max_message_bytes(bytes integer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF (bytes BETWEEN 1000000 AND 16777216) IS NOT TRUE THEN
+        PERFORM relay.refuse(format('the message size limit must be from 1000000 to 16777216 bytes, not %s', bytes));
+    END IF;
+    UPDATE relay.settings SET max_message_bytes = bytes;
+END $$;

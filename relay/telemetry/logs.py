@@ -1,0 +1,59 @@
+"""Logs as events with stable names and fields, in text or JSON."""
+
+import json
+import logging
+import re
+import time
+from datetime import UTC, datetime
+
+logger = logging.getLogger("relay")
+
+_REPEAT_SECONDS = 30
+_repeats: dict[tuple[str, object], tuple[float, int]] = {}
+
+
+def printable(text: str) -> str:
+    """Escapes whatever could start a new line or drive a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def event(name: str, level: int = logging.INFO, /, **fields: object) -> None:
+    if logger.isEnabledFor(level):
+        words = (f"{key}={_quoted(value)}" for key, value in fields.items())
+        logger.log(level, "%s", " ".join([name, *words]), extra={"event": name, "fields": fields})
+
+
+def trouble(name: str, about: object = None, /, **fields: object) -> None:
+    """A warning that may recur for hours: for each subject it is written twice a minute, with a count."""
+    now = time.monotonic()
+    last, skipped = _repeats.get((name, about), (-_REPEAT_SECONDS, 0))
+    if now - last < _REPEAT_SECONDS:
+        _repeats[name, about] = (last, skipped + 1)
+    else:
+        _repeats[name, about] = (now, 0)
+        event(name, logging.WARNING, **fields, **({"repeats": skipped} if skipped else {}))
+
+
+def _quoted(value: object) -> str:
+    text = str(value)
+    return text if re.fullmatch(r"[\w.,:*/-]+", text) else printable(json.dumps(text, ensure_ascii=False))
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        if not self._as_json:
+            return f"{moment} {record.levelname:<7} {printable(record.getMessage())}"
+        head = {"time": moment, "level": record.levelname.lower(), "event": getattr(record, "event", record.name)}
+        return json.dumps(head | getattr(record, "fields", {"message": record.getMessage()}), default=str)
+
+
+def configure(as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logger.setLevel(logging.INFO)

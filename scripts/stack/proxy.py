@@ -1,0 +1,73 @@
+"""A TCP proxy on loopback that can delay, cut or silence its connections."""
+
+import asyncio
+import sys
+import threading
+from contextlib import suppress
+from typing import Self
+
+from stack.process import free_port
+
+
+class Proxy:
+    def __init__(self, target: int, port: int = 0, round_trip: float = 0) -> None:
+        self.port = port or free_port()
+        self.refusing = False
+        self._target, self._delay = target, round_trip / 2
+        self._loop = asyncio.new_event_loop()
+        self._open: set[asyncio.StreamWriter] = set()
+        self._silent: set[asyncio.StreamWriter] = set()
+
+    def __enter__(self) -> Self:
+        self._server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", self.port))
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._server.close)
+        self.cut()
+
+    def front(self, address: str) -> str:
+        return address.replace(f":{self._target}", f":{self.port}")
+
+    def cut(self) -> None:
+        self._loop.call_soon_threadsafe(lambda: [writer.transport.abort() for writer in list(self._open)])
+
+    def silence(self) -> None:
+        """The open connections stay open and pass nothing on, for ever. New ones work."""
+        self._silent |= self._open
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError):
+            if not self.refusing:
+                far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target, limit=2**20)
+                await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
+        writer.close()
+
+    async def _copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._open.add(writer)
+        line: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(256)
+
+        async def deliver() -> None:
+            while True:
+                due, data = await line.get()
+                if due > self._loop.time():
+                    await asyncio.sleep(due - self._loop.time())
+                if not data:
+                    return
+                if writer not in self._silent and not writer.is_closing():
+                    writer.write(data)
+
+        delivering = asyncio.create_task(deliver())
+        with suppress(OSError):
+            while data := await reader.read(2**20):
+                await line.put((self._loop.time() + self._delay, data))
+        await line.put((0, b""))
+        await delivering
+        self._open.discard(writer)
+        writer.close()
+
+
+if __name__ == "__main__":  # a process of its own, for the benchmarks: TARGET PORT ROUND_TRIP
+    with Proxy(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])):
+        threading.Event().wait()
