@@ -8,7 +8,7 @@ from contextlib import suppress
 import psycopg
 import typer
 
-from relay.cli import running
+from relay.cli import acting, backfill, check, looking, running
 from relay.cli.options import Exit
 from relay.errors import RelayError, SchemaError
 from relay.postgres.connection import describe
@@ -23,8 +23,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (running.migrate, running.run):
-    app.command(rich_help_panel="Run")(command)
+for panel, commands in {
+    "Run": (running.migrate, check.check, running.run, backfill.backfill),
+    "See": (looking.status, looking.list_, looking.show),
+    "Fix": (acting.retry, acting.discard, acting.move, acting.replay, acting.purge, acting.pause, acting.resume),
+}.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
 def main() -> None:

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import simplejson
 import typer
 
 from relay.config.loading import load
 from relay.config.model import Config, DatabaseConfig
 from relay.postgres import migrations
 from relay.postgres.connection import Connection, connect
+from relay.postgres.queries import query
 
 
 class Exit(IntEnum):
@@ -40,3 +42,12 @@ def database(path: Path | None) -> Iterator[Connection]:
     with connect(load(DatabaseConfig, path).database) as connection:
         migrations.require(migrations.installed_version(connection))
         yield connection
+
+
+def call(connection: Connection, name: str, /, **parameters: object) -> list[Any]:
+    with connection.transaction():
+        return connection.execute(query(name), parameters).fetchall()
+
+
+def print_json(value: object) -> None:
+    print(simplejson.dumps(value, indent=2, default=lambda other: getattr(other, "isoformat", other.__str__)()))

@@ -38,7 +38,9 @@ def migrate(
 
 def run(
     config: ConfigFile = None,
-    once: Annotated[bool, typer.Option("--once", help="Publish what is due, then exit: 1 if some could not go.")] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="Publish what is due, then exit: 1 if some could not go.")
+    ] = False,
     log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
 ) -> None:
     """Publish the outbox to Kafka. SIGTERM stops it cleanly, and SIGHUP reloads the routes."""

@@ -32,8 +32,9 @@ class Once:
         if any(c.lanes and c.backlog.taken and c.backlog.cursor < self._last for c in channels.values()):
             self._moved_at = now
             return False
-        before, self.remaining = self.remaining, dict(
-            self._session.once("remaining", queues=list(pump.upkeep.grant.routes), last=self._last)
+        before, self.remaining = (
+            self.remaining,
+            dict(self._session.once("remaining", queues=list(pump.upkeep.grant.routes), last=self._last)),
         )
         if before != self.remaining or pump.publisher.flights:
             self._moved_at = now

@@ -42,6 +42,7 @@ class Cluster:
         self.producer: Producer | None = None
         self.answered_at = 0.0
         self.reachable: bool | None = None  # None until the first lookup ends
+        self.outage = ""
         self.thread = threading.Thread(target=self._run, name="lookups", daemon=True)
         self.thread.start()
 
@@ -55,18 +56,25 @@ class Cluster:
             self._wake.set()
         return known
 
+    def serve(self) -> None:
+        """Token refreshes and errors are delivered only while someone polls or flushes."""
+        if (producer := self.producer) is not None:
+            producer.poll(0)
+
     def close(self) -> None:
         """Sends nothing more. The lookup thread disposes of the producer, which can take a while."""
         self._closed = True
-        if self.producer is not None:
-            self.producer.purge()
+        if (producer := self.producer) is not None:
+            producer.purge()
         self._wake.set()
 
     def _run(self) -> None:
         while not self._closed:
             self._wake.clear()
             # With nothing wanted, any topic will do as a ping.
-            for name in list(self._wanted) or [next((n for n, t in self._topics.items() if t.partitions), None)]:
+            ping = next((name for name, topic in self._topics.items() if topic.partitions), None)
+            names: list[str | None] = [*self._wanted]
+            for name in names or [ping]:
                 if self._closed or not self._look_up(name):
                     break
             self._on_news()
@@ -87,13 +95,13 @@ class Cluster:
                 cause = self._cause or (error.args[0].str() if isinstance(error, KafkaException) else str(error))
         else:
             if self.answered_at < asked_at:
-                self.reachable = False
+                self.outage, self.reachable = f"Kafka cannot be reached: {cause}", False
                 for each in [*self._topics, *self._wanted]:
-                    self._learn(each, Topic(error=f"Kafka cannot be reached: {cause}"))
+                    self._learn(each, Topic(error=self.outage))
             return False
         if not self.reachable:
             self._wanted.update(dict.fromkeys(list(self._topics)))
-        self.reachable, self._cause = True, ""
+        self.reachable, self.outage, self._cause = True, "", ""
         if name:
             topic = found[name]
             offline = frozenset(number for number, partition in topic.partitions.items() if partition.leader < 0)

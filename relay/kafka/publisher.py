@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
@@ -59,7 +60,7 @@ class Publisher(Generic[T]):
     """Use it from one thread: a produce during a flush could be sent as half a batch."""
 
     def __init__(self, properties: Mapping[str, str], on_news: Callable[[], None]) -> None:
-        self._connect = lambda: Cluster(properties, on_news)
+        self._connect = partial(Cluster, properties, on_news)
         self._give_up_after = settings.request_timeout(properties) + 1
         self.batch_limit = settings.batch_limit(properties)
         self.cluster = self._connect()
@@ -97,8 +98,8 @@ class Publisher(Generic[T]):
                 deadline = time.monotonic() + _PATIENCE
                 while producer.flush(0.002) and not all(f.landed for f in young) and time.monotonic() < deadline:
                     pass
-            elif producer is not None:
-                producer.poll(0)  # token refreshes and errors are served only here
+            else:
+                self.cluster.serve()
         except KafkaException as error:
             self.abandon(f"the producer failed: {error.args[0].str()}")
         for flight in self.stuck():

@@ -30,6 +30,8 @@ class Node(Server):
     def __init__(self, port: int, settings: Mapping[str, object], java_options: Sequence[str]) -> None:
         super().__init__()
         self.port, self._java_options = port, java_options
+        self.ports: dict[str, int] = {}
+        self.proxy_port = 0
         (self.folder / "properties").write_text(properties({**settings, "log.dirs": self.folder / "data"}))
 
     def format(self) -> None:
@@ -46,20 +48,20 @@ class Node(Server):
 class Kafka:
     """One broker is its own controller. Several get a separate one, so that any of them can be killed.
 
-    `listeners` adds named listeners to the first broker, each as (protocol, port, advertised port).
+    `listeners` adds listeners, by name and protocol. The one named PROXIED is advertised at `Node.proxy_port`.
     """
 
     def __init__(
         self,
         brokers: int = 1,
         settings: Mapping[str, object] = {},
-        listeners: Mapping[str, tuple[str, int, int]] = {},
+        listeners: Mapping[str, str] = {},
         java_options: Sequence[str] = _QUICK_START,
     ) -> None:
         tools.classpath("kafka")
         self.replicas = min(brokers, 3)
         controller = free_port()
-        protocols = ["PLAINTEXT:PLAINTEXT", "CONTROLLER:PLAINTEXT", *(f"{n}:{v[0]}" for n, v in listeners.items())]
+        protocols = ["PLAINTEXT:PLAINTEXT", "CONTROLLER:PLAINTEXT", *(f"{n}:{v}" for n, v in listeners.items())]
         common = {
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": f"0@127.0.0.1:{controller}",
@@ -80,16 +82,18 @@ class Kafka:
         own = f"CONTROLLER://127.0.0.1:{controller}"
         self.brokers: list[Node] = []
         for index in range(brokers):
-            port = free_port()
-            mine = {"PLAINTEXT": ("", port, port), **(listeners if index == 0 else {})}
-            bound = [f"{name}://127.0.0.1:{value[1]}" for name, value in mine.items()]
+            ports = {name: free_port() for name in ("PLAINTEXT", *listeners)}
+            advertised = ports | ({"PROXIED": free_port()} if "PROXIED" in ports else {})
+            bound = [f"{name}://127.0.0.1:{port}" for name, port in ports.items()]
             node = {
                 "node.id": 0 if brokers == 1 else index + 1,
                 "process.roles": "broker,controller" if brokers == 1 else "broker",
                 "listeners": ",".join([*bound, own] if brokers == 1 else bound),
-                "advertised.listeners": ",".join(f"{name}://127.0.0.1:{value[2]}" for name, value in mine.items()),
+                "advertised.listeners": ",".join(f"{name}://127.0.0.1:{port}" for name, port in advertised.items()),
             }
-            self.brokers.append(Node(port, common | node, java_options))
+            broker = Node(ports["PLAINTEXT"], common | node, java_options)
+            broker.ports, broker.proxy_port = ports, advertised.get("PROXIED", 0)
+            self.brokers.append(broker)
         self.nodes = list(self.brokers)
         if brokers > 1:
             node = {"node.id": 0, "process.roles": "controller", "listeners": own}
@@ -142,7 +146,9 @@ class Kafka:
     def create_topics(
         self, names: Sequence[str], partitions: int, on: Sequence[int] = (), config: Mapping[str, str] = {}
     ) -> None:
-        layout: dict[str, Any] = {"replica_assignment": [[b] for b in on]} if on else {"replication_factor": self.replicas}
+        layout: dict[str, Any] = (
+            {"replica_assignment": [[b] for b in on]} if on else {"replication_factor": self.replicas}
+        )
         topics = [NewTopic(name, len(on) or partitions, config=dict(config), **layout) for name in names]
         for future in self.admin.create_topics(topics).values():
             future.result()

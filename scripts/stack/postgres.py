@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from subprocess import TimeoutExpired
 from typing import Any
 from uuid import uuid4
@@ -26,7 +27,7 @@ class Postgres(Server):
     unprivileged = True
 
     def __init__(self, version: int | None = None, standby_of: "Postgres | None" = None, **settings: object) -> None:
-        self.bin = standby_of.bin if standby_of else tools.postgres_bin(version)
+        self.bin: Path = standby_of.bin if standby_of else tools.postgres_bin(version)
         super().__init__()
         self.port = free_port()
         self.data = self.folder / "data"

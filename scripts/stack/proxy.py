@@ -31,7 +31,8 @@ class Proxy:
         return address.replace(f":{self._target}", f":{self.port}")
 
     def cut(self) -> None:
-        self._loop.call_soon_threadsafe(lambda: [writer.transport.abort() for writer in list(self._open)])
+        for writer in list(self._open):
+            self._loop.call_soon_threadsafe(writer.transport.abort)
 
     def silence(self) -> None:
         """The open connections stay open and pass nothing on, for ever. New ones work."""

@@ -42,7 +42,9 @@ def conda(package: str) -> Path:
     if not manager:
         raise SystemExit(f"{package} comes from conda-forge: install micromamba, then run this again")
     options = ("create", "--yes", "--override-channels", "--channel", "conda-forge")
-    return _cached(package.replace("=", "-"), lambda folder: run(manager, *options, "--prefix", folder, package)) / "bin"
+    return (
+        _cached(package.replace("=", "-"), lambda folder: run(manager, *options, "--prefix", folder, package)) / "bin"
+    )
 
 
 def debian(package: str, program: str) -> list[str]:

@@ -59,13 +59,13 @@ DECLARE
 BEGIN
     WITH gone AS (
         DELETE FROM relay.outbox WHERE ctid = ANY (rows)
-        RETURNING CASE WHEN kept THEN
+        RETURNING seq, CASE WHEN kept THEN
             (seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error)::relay.delivered
         END AS message
     )
-    INSERT INTO relay.history (delivered_at, expires_at, count, queue, messages)
-    SELECT moment, moment + CASE WHEN kept THEN keep ELSE '1 minute' END, count(*), archive.queue,
-           array_agg(message) FILTER (WHERE kept)
+    INSERT INTO relay.history (delivered_at, expires_at, first_seq, last_seq, count, queue, messages)
+    SELECT moment, moment + CASE WHEN kept THEN keep ELSE '1 minute' END, min(seq), max(seq), count(*),
+           archive.queue, array_agg(message) FILTER (WHERE kept)
     FROM gone HAVING count(*) > 0
     RETURNING count INTO total;
     RETURN coalesce(total, 0);
@@ -107,7 +107,8 @@ SELECT o.id, o.queue, o.key, o.payload, o.payload_bytes, o.tombstone, o.headers,
            ELSE 'ready'
        END AS state,
        o.attempts, coalesce(o.last_error, head.last_error, outage.last_error) AS last_error, o.created_at, o.deliver_at,
-       CASE WHEN o.attempts > 0 THEN o.due_at END AS retry_at, NULL::timestamptz AS delivered_at, o.seq, o.stage
+       CASE WHEN o.attempts > 0 THEN o.due_at END AS retry_at, NULL::timestamptz AS delivered_at, o.seq,
+       o.stage, o.due_at
 FROM relay.outbox o
 LEFT JOIN LATERAL (
     SELECT h.attempts, h.last_error FROM relay.outbox h
@@ -120,12 +121,17 @@ LEFT JOIN (
     WHERE fault = 'topic' AND due_at IS NOT NULL ORDER BY queue, due_at DESC
 ) outage ON outage.queue = o.queue AND o.stage = 'push';
 
+CREATE OR REPLACE VIEW relay.archived AS
+SELECT m.id, h.queue, m.key COLLATE "C", m.payload, m.payload_bytes,
+       m.payload IS NULL AND m.payload_bytes IS NULL AS tombstone, m.headers, 'delivered' AS state, m.attempts,
+       m.last_error, m.created_at, m.deliver_at, NULL::timestamptz AS retry_at, h.delivered_at, m.seq, h.first_seq
+FROM relay.history h, unnest(h.messages) m;
+
 CREATE OR REPLACE VIEW relay.messages AS
 SELECT id, queue, key, payload::jsonb AS payload, payload_bytes, tombstone, headers, state, attempts, last_error,
        created_at, deliver_at, retry_at, delivered_at, seq
 FROM relay.waiting
 UNION ALL
-SELECT m.id, h.queue, m.key COLLATE "C", m.payload::jsonb, m.payload_bytes,
-       m.payload IS NULL AND m.payload_bytes IS NULL, m.headers, 'delivered', m.attempts, m.last_error,
-       m.created_at, m.deliver_at, NULL, h.delivered_at, m.seq
-FROM relay.history h, unnest(h.messages) m;
+SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error,
+       created_at, deliver_at, retry_at, delivered_at, seq
+FROM relay.archived;

@@ -7,13 +7,13 @@ CREATE OR REPLACE VIEW relay.entry_points AS
 SELECT p.oid::regprocedure AS function, e.access, e.pinned
 FROM (VALUES
     ('{send,receive,admin}'::text[], true, '{cancel}'::name[]),
-    ('{send,receive,admin}', false, '{first_seen,is_newer}'),
-    ('{receive,admin}', true, '{receive,renew,ack,nack,all_first_seen}'),
+    ('{send,receive,admin}', false, '{first_seen,is_newer,claim}'),
+    ('{receive,admin}', true, '{receive,renew,ack,nack}'),
     ('{receive,run,admin}', true, '{prune}'),
     ('{receive,run,admin}', false, '{wait,last_seq}'),
     ('{run,admin}', true, '{discover,promote_all,fetch,fetch_retries,cleared,remaining,settle,fail}'),
-    ('{run,admin}', false, '{heartbeat,leave,backlog}'),
-    ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,status,act,find}'),
+    ('{run,admin}', false, '{heartbeat,leave,backlog,status}'),
+    ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find}'),
     ('{}', false, '{admit,wake}')
 ) e (access, pinned, names)
 JOIN pg_proc p ON p.proname = ANY (e.names) AND p.pronamespace = 'relay'::regnamespace;
@@ -55,11 +55,11 @@ DECLARE
 BEGIN
     FOR entry IN SELECT * FROM relay.entry_points LOOP
         EXECUTE format('ALTER FUNCTION %s SECURITY DEFINER SET search_path = pg_catalog, pg_temp', entry.function)
+            || CASE WHEN entry.access <> '{}' THEN ' SET jit = off' ELSE '' END
             || CASE WHEN entry.pinned THEN ' SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off'
-                ' SET jit = off SET plan_cache_mode = force_generic_plan' ELSE '' END;
+                ' SET plan_cache_mode = force_generic_plan' ELSE '' END;
     END LOOP;
 END $$;
 
-ALTER FUNCTION relay.heartbeat SET jit = off;
 -- An application can lock a row in the instant between settle's look and its delete. Then it gives up and retries.
 ALTER FUNCTION relay.settle SET lock_timeout = '200ms';

@@ -9,8 +9,9 @@ INSERT INTO relay.settings DEFAULT VALUES;
 -- Numbers messages in the order sent. A cache above 1 would break that order between sessions.
 CREATE SEQUENCE relay.seq CACHE 1;
 
--- push: for a relay to publish. pull: for a receiver to lease.
-CREATE TYPE relay.stage AS ENUM ('push', 'pull', 'scheduled', 'dead');
+-- push: for a relay to publish. pull: for a receiver to lease. In this order, a message that comes due
+-- during a walk of the primary key moves ahead of the walk, not behind it.
+CREATE TYPE relay.stage AS ENUM ('dead', 'scheduled', 'push', 'pull');
 -- What a failed publish is blamed on. Only 'message' counts toward max_attempts.
 CREATE TYPE relay.fault AS ENUM ('message', 'partition', 'topic');
 
@@ -68,13 +69,15 @@ CREATE TYPE relay.delivered AS (
 -- One row for each delivered batch: compressed together, messages take a quarter of the space of a row each.
 CREATE TABLE relay.history (
     delivered_at timestamptz NOT NULL,
-    batch bigint GENERATED ALWAYS AS IDENTITY,
     expires_at timestamptz NOT NULL,
+    first_seq bigint,
+    last_seq bigint NOT NULL,
     count integer NOT NULL,
-    queue text COLLATE "C" NOT NULL,
+    queue text COLLATE "C",
     messages relay.delivered[],
-    PRIMARY KEY (delivered_at, batch)
+    PRIMARY KEY (queue, first_seq)
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, toast.autovacuum_vacuum_scale_factor = 0.05);
+CREATE INDEX history_time ON relay.history (delivered_at);
 CREATE INDEX history_expiry ON relay.history (expires_at);
 
 DO $$ BEGIN
@@ -152,6 +155,16 @@ CREATE TABLE relay.versions (
     key text COLLATE "C",
     version numeric NOT NULL,
     PRIMARY KEY (scope, key)
+);
+
+CREATE TABLE relay.captures (
+    source regclass PRIMARY KEY,
+    number integer GENERATED ALWAYS AS IDENTITY,
+    queue text NOT NULL,
+    columns text[] NOT NULL,
+    backfill_after text[],  -- the last primary key that a backfill has sent
+    backfilled bigint NOT NULL DEFAULT 0,
+    backfill_done boolean NOT NULL DEFAULT false
 );
 
 -- One queue's share of a fetch, a column an array. See relay.fetch().

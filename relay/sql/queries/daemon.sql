@@ -43,4 +43,4 @@ SELECT relay.fail(
     %(initial)s, %(maximum)s, %(max_attempts)s)
 
 -- name: backlog
-SELECT * FROM relay.backlog()
+SELECT queue, state, count, oldest_due_age FROM relay.backlog()

@@ -1,0 +1,30 @@
+# Every setting, with the defaults noted.
+
+database:
+  # With several hosts, the relay follows the primary through a failover.
+  url: postgresql://relay@db-1.internal,db-2.internal/shop?sslmode=verify-full
+  password_file: ${SECRETS:-/run/secrets}/database-password  # read anew for each connection
+
+kafka:
+  bootstrap.servers: kafka-1.internal:9093,kafka-2.internal:9093
+  security.protocol: SASL_SSL
+  sasl.mechanism: SCRAM-SHA-512
+  sasl.username: outbox-relay  # needs only Write and Describe on its topics
+  sasl.password.file: ${SECRETS:-/run/secrets}/kafka-password
+  compression.type: lz4
+
+routes:
+  - queue: payments
+    topic: billing.payments   # default: the queue's name
+    id_header: message-id     # default: id, which Spring reserves
+    keep_delivered: 30d       # default: 24h; 0s keeps no history
+
+  - queue: "analytics.*"      # a glob: * and ? are its wildcards
+    retry:
+      initial: 5s             # default: 1s, doubled after each rejection
+      max: 1m                 # default: 5m
+      max_attempts: 10        # default: never give up. An outage never counts.
+    keep_delivered: 0s
+
+lease: 10s                    # how soon other relays take over from a dead one
+http: 0.0.0.0:9464            # default: off

@@ -1,0 +1,70 @@
+"""Shows messages and figures in a terminal. Whatever users wrote goes through `plain`."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from relay.telemetry.logs import printable
+
+_COLOURS = {"retrying": "yellow", "blocked": "yellow", "dead": "red", "delivered": "green"}
+
+
+def console() -> Console:
+    """In a pipe nothing is wrapped or cut, so the output can be searched."""
+    return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
+
+
+def plain(value: object, style: str = "") -> Text:
+    if isinstance(value, datetime):
+        value = value.astimezone().isoformat(" ", "seconds")
+    return Text("" if value is None else printable(str(value)), style)
+
+
+def state(name: str, value: object = None) -> Text:
+    return plain(name if value is None else value, _COLOURS.get(name, ""))
+
+
+def span(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.1f}s"
+
+
+def count(number: int, noun: str = "message") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def table(*columns: str | Column) -> Table:
+    return Table(*columns, box=None, pad_edge=False, header_style="bold")
+
+
+def messages(rows: Sequence[Mapping[str, Any]]) -> Table:
+    """The id is never cut, since it is what the next command needs."""
+    failed = any(row["last_error"] for row in rows)
+    listing = table(
+        Column("ID", no_wrap=True, min_width=36),
+        Column("QUEUE", overflow="fold"),
+        Column("KEY", overflow="fold"),
+        Column("STATE", no_wrap=True, min_width=9),
+        Column("TRIES", justify="right", min_width=5),
+        "LAST ERROR" if failed else "SENT",
+    )
+    for row in rows:
+        last = row["last_error"] if failed else row["created_at"]
+        cells = (plain(row["id"]), plain(row["queue"]), plain(row["key"]), state(row["state"]), plain(row["attempts"]))
+        listing.add_row(*cells, plain(last))
+    return listing
+
+
+def progress() -> Progress:
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

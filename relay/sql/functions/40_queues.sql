@@ -1,0 +1,150 @@
+-- Pull queues: declaring them, and what a receiver does with a lease.
+
+CREATE OR REPLACE FUNCTION relay.pull_queue(name text) RETURNS relay.queues LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    q relay.queues;
+BEGIN
+    SELECT * INTO q FROM relay.queues WHERE queues.name = pull_queue.name;
+    IF NOT FOUND THEN
+        PERFORM relay.refuse(format('%L is not a pull queue: declare it with SELECT relay.create_queue(%1$L)', name),
+                             code => 'RL002');
+    END IF;
+    RETURN q;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.positive(name text, value interval) RETURNS interval LANGUAGE plpgsql AS $$
+BEGIN
+    IF (value > interval '0' AND value <= interval '100 years') IS NOT TRUE THEN
+        PERFORM relay.refuse(format('%s must be above zero and at most 100 years, not %L', name, value));
+    END IF;
+    RETURN value;
+END $$;
+
+-- Moves messages that were sent before the queue was declared, in order. Plan: the primary key.
+CREATE OR REPLACE FUNCTION relay.adopt(queue text, most integer) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    place tid;
+BEGIN
+    FOR place IN
+        SELECT ctid FROM relay.outbox o WHERE o.queue = adopt.queue AND o.stage = 'push'
+        ORDER BY o.seq LIMIT most FOR UPDATE SKIP LOCKED
+    LOOP
+        UPDATE relay.outbox SET stage = 'pull', due_at = clock_timestamp(), attempts = 0, fault = NULL WHERE ctid = place;
+    END LOOP;
+END $$;
+
+-- Calling it again replaces the settings.
+CREATE OR REPLACE FUNCTION relay.create_queue(
+    name text, lease interval DEFAULT '10 seconds', retry_initial interval DEFAULT '1 second',
+    retry_max interval DEFAULT '5 minutes', max_attempts integer DEFAULT NULL, keep_delivered interval DEFAULT '24 hours'
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.check_queue_name(name), relay.positive('lease', lease), relay.positive('retry_initial', retry_initial),
+            relay.positive('retry_max', retry_max);
+    IF keep_delivered IS DISTINCT FROM '0' THEN
+        PERFORM relay.positive('keep_delivered', keep_delivered);
+    END IF;
+    IF max_attempts < 1 THEN
+        PERFORM relay.refuse(format('max_attempts must be at least 1, or null for no limit, not %s', max_attempts));
+    END IF;
+    INSERT INTO relay.queues VALUES (name, lease, retry_initial, retry_max, max_attempts, keep_delivered)
+    ON CONFLICT ON CONSTRAINT queues_pkey DO UPDATE
+    SET lease = excluded.lease, retry_initial = excluded.retry_initial, retry_max = excluded.retry_max,
+        max_attempts = excluded.max_attempts, keep_delivered = excluded.keep_delivered;
+    PERFORM relay.adopt(name, NULL);
+END $$;
+
+-- Returns how many messages it removed. History stays until it expires.
+CREATE OR REPLACE FUNCTION relay.drop_queue(name text, force boolean DEFAULT false) RETURNS bigint
+LANGUAGE plpgsql AS $$
+DECLARE
+    removed bigint;
+BEGIN
+    PERFORM relay.pull_queue(name);
+    IF force IS NOT TRUE AND EXISTS (SELECT FROM relay.outbox WHERE queue = name) THEN
+        PERFORM relay.refuse(format('the queue %L still has messages', name),
+                             'Receive or move them first, or pass force => true to delete them.', 'RL003');
+    END IF;
+    DELETE FROM relay.outbox WHERE queue = name AND force;
+    GET DIAGNOSTICS removed = ROW_COUNT;
+    DELETE FROM relay.wakeups WHERE queue = name;
+    DELETE FROM relay.floors WHERE queue = name;
+    DELETE FROM relay.queues WHERE queues.name = drop_queue.name;
+    RETURN removed;
+END $$;
+
+-- Locks the leased rows, in the order of their tokens, or raises. If a take-over is under way it waits for the
+-- outcome, which is what makes an ack happen at most once. Plan: outbox_lease.
+CREATE OR REPLACE FUNCTION relay.lock_leased(tokens uuid[]) RETURNS tid[] LANGUAGE plpgsql AS $$
+DECLARE
+    rows tid[] := ARRAY(
+        SELECT ctid FROM relay.outbox WHERE lease_token = ANY (tokens) ORDER BY lease_token FOR UPDATE);
+BEGIN
+    IF cardinality(rows) IS DISTINCT FROM cardinality(tokens) THEN
+        PERFORM relay.refuse('the lease is lost: the message was acked already, removed, or leased to another receiver',
+                             'Roll back. The work is done, or is now another receiver''s.', 'RL001');
+    END IF;
+    RETURN rows;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.ack(lease_tokens uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    rows tid[] := relay.lock_leased(lease_tokens);
+BEGIN
+    -- A large message gets a history row of its own: one value cannot exceed 1 GB.
+    PERFORM relay.archive(queue, array_agg(ctid), (relay.pull_queue(queue)).keep_delivered)
+    FROM relay.outbox WHERE ctid = ANY (rows) GROUP BY queue, CASE WHEN size > 65536 THEN seq END;
+END $$;
+
+-- Returns the new expiry, which is never earlier than the old.
+CREATE OR REPLACE FUNCTION relay.renew(lease_tokens uuid[], lease interval DEFAULT NULL) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+DECLARE
+    rows tid[] := relay.lock_leased(lease_tokens);
+    moment timestamptz := clock_timestamp();
+    expiry timestamptz;
+BEGIN
+    WITH renewed AS (
+        UPDATE relay.outbox o SET (lease_expires_at, due_at) = (
+            SELECT until, until + (o.due_at - o.lease_expires_at) FROM greatest(
+                o.lease_expires_at, moment + relay.positive('lease', coalesce(lease, (relay.pull_queue(o.queue)).lease))
+            ) until)
+        WHERE ctid = ANY (rows) RETURNING o.lease_expires_at
+    )
+    SELECT min(lease_expires_at) INTO expiry FROM renewed;
+    RETURN expiry;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.nack(lease_token uuid, delay interval DEFAULT NULL, error text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    place tid := (relay.lock_leased(ARRAY[lease_token]))[1];
+    q relay.queues := relay.pull_queue((SELECT queue FROM relay.outbox WHERE ctid = place));
+BEGIN
+    UPDATE relay.outbox SET
+        lease_token = NULL, lease_expires_at = NULL, last_error = left(error, 1000),
+        stage = CASE WHEN attempts >= q.max_attempts THEN 'dead' ELSE stage END,
+        due_at = CASE WHEN attempts >= q.max_attempts THEN NULL ELSE clock_timestamp()
+            + greatest(coalesce(delay, relay.backoff(attempts, q.retry_initial, q.retry_max)), '0') END
+    WHERE ctid = place;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.ack(lease_token uuid) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.ack(ARRAY[lease_token]);
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.renew(lease_token uuid, lease interval DEFAULT NULL) RETURNS timestamptz
+LANGUAGE sql RETURN relay.renew(ARRAY[lease_token], lease);
+
+-- A literal or a driver's string could be a token or an array of them; PostgreSQL settles that on text.
+CREATE OR REPLACE FUNCTION relay.tokens(given text) RETURNS uuid[] LANGUAGE sql
+RETURN CASE WHEN given LIKE '{%' THEN given::uuid[] ELSE ARRAY[given::uuid] END;
+
+CREATE OR REPLACE FUNCTION relay.ack(lease_token text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.ack(relay.tokens(lease_token));
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.renew(lease_token text, lease interval DEFAULT NULL) RETURNS timestamptz
+LANGUAGE sql RETURN relay.renew(relay.tokens(lease_token), lease);

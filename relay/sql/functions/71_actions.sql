@@ -1,0 +1,201 @@
+-- What an operator does. A selection is a JSON object with any of id, queue (a glob), key, state and since.
+
+CREATE OR REPLACE FUNCTION relay.pause(queue text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.check_queue_name(queue);
+    INSERT INTO relay.pauses VALUES (queue) ON CONFLICT DO NOTHING;
+END $$;
+
+-- Lifts the pauses that the name or glob covers. `still_paused_by` are wider ones that cover it in turn.
+CREATE OR REPLACE FUNCTION relay.resume(queue text, OUT resumed text[], OUT still_paused_by text[])
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH lifted AS (DELETE FROM relay.pauses WHERE relay.matches(pattern, queue) RETURNING pattern)
+    SELECT ARRAY(SELECT pattern FROM lifted ORDER BY 1) INTO resumed;
+    still_paused_by := ARRAY(SELECT pattern FROM relay.pauses WHERE relay.matches(queue, pattern) ORDER BY 1);
+END $$;
+
+-- A selection as a condition on the row `m`, with its values as literals so that the planner can use them.
+CREATE OR REPLACE FUNCTION relay.condition(selection jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    s jsonb := jsonb_strip_nulls(selection);
+BEGIN
+    IF s - '{id,queue,key,state,since}'::text[] <> '{}' THEN
+        PERFORM relay.refuse('a selection takes only id, queue, key, state and since');
+    ELSIF s ->> 'state' NOT IN ('scheduled', 'ready', 'leased', 'retrying', 'blocked', 'dead', 'delivered') THEN
+        PERFORM relay.refuse(format('%L is not a state', s ->> 'state'));
+    END IF;
+    RETURN concat_ws(' AND ', 'true',
+        'm.id = ' || quote_literal(s ->> 'id'),
+        'relay.matches(m.queue, ' || quote_literal(s ->> 'queue') || ')',
+        'm.key = ' || quote_literal(s ->> 'key'),
+        'm.state = ' || quote_literal(s ->> 'state'),
+        CASE s ->> 'state' WHEN 'dead' THEN 'm.stage = ''dead''' WHEN 'scheduled' THEN 'm.stage = ''scheduled'''
+                           WHEN 'retrying' THEN 'm.due_at IS NOT NULL' WHEN 'leased' THEN 'm.stage = ''pull''' END,
+        'coalesce(m.delivered_at, m.created_at) >= ' || quote_literal(s ->> 'since'));
+END $$;
+
+-- Undelivered messages in their order, then delivered ones, newest first.
+CREATE OR REPLACE FUNCTION relay.find(selection jsonb, most integer DEFAULT 50) RETURNS SETOF relay.messages
+LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
+DECLARE
+    query text := 'SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error, '
+                  'created_at, deliver_at, retry_at, delivered_at, seq FROM %s m WHERE %s ORDER BY %s LIMIT $1';
+    listed integer;
+BEGIN
+    RETURN QUERY EXECUTE format(query, 'relay.waiting', relay.condition(selection), 'queue, stage, seq')
+    USING CASE selection ->> 'state' WHEN 'delivered' THEN 0 ELSE most END;
+    GET DIAGNOSTICS listed = ROW_COUNT;
+    IF coalesce(selection ->> 'state', 'delivered') = 'delivered' THEN
+        RETURN QUERY EXECUTE format(query, 'relay.archived', relay.condition(selection), 'delivered_at DESC, seq DESC')
+        USING most - listed;
+    END IF;
+END $$;
+
+-- One step of act() through the outbox, in primary key order. It waits for locked rows rather than skip them,
+-- which would reorder a move and leave a purge incomplete.
+CREATE OR REPLACE FUNCTION relay.act_on_waiting(
+    action text, condition text, target text, dry_run boolean, INOUT place jsonb, OUT count bigint
+) LANGUAGE plpgsql SET enable_sort = off AS $$
+DECLARE
+    after text := format('(m.queue, m.stage, m.seq) > (%L, %L, %L)', place ->> 0, place ->> 1, place ->> 2);
+    upto text := 'true';
+    edge relay.outbox;
+    m record;
+BEGIN
+    EXECUTE format('SELECT queue, stage, seq FROM relay.outbox m WHERE %s ORDER BY queue, stage, seq OFFSET 100000 LIMIT 1',
+                   after) INTO edge.queue, edge.stage, edge.seq;
+    place := NULL;
+    IF edge.seq IS NOT NULL THEN
+        place := jsonb_build_array(edge.queue, edge.stage, edge.seq);
+        upto := format('(m.queue, m.stage, m.seq) <= (%L, %L, %L)', edge.queue, edge.stage, edge.seq);
+    END IF;
+    count := 0;
+    FOR m IN EXECUTE format(
+        'SELECT queue, stage, seq, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS nth FROM (SELECT * FROM relay.waiting m '
+        'WHERE %s AND %s AND %s AND %s ORDER BY queue, stage, seq LIMIT 2000) chosen', after, upto, condition,
+        CASE action WHEN 'retry' THEN 'm.state IN (''dead'', ''retrying'')' WHEN 'discard' THEN 'm.stage <> ''dead'''
+                    WHEN 'move' THEN format('m.queue <> %L', target) ELSE 'true' END)
+    LOOP
+        IF m.nth = 2000 THEN
+            place := jsonb_build_array(m.queue, m.stage, m.seq);
+        END IF;
+        IF NOT dry_run THEN
+            CONTINUE WHEN NOT relay.act_on_one(action, target, m.queue, m.stage, m.seq);
+        END IF;
+        count := count + 1;
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.act_on_one(action text, target text, q text, s relay.stage, n bigint) RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    place tid;
+BEGIN
+    SELECT ctid INTO place FROM relay.outbox WHERE queue = q AND stage = s AND seq = n FOR UPDATE;
+    IF action = 'purge' THEN
+        DELETE FROM relay.outbox WHERE ctid = place;
+    ELSIF action = 'discard' THEN
+        UPDATE relay.outbox SET stage = 'dead', due_at = NULL, fault = NULL, lease_token = NULL, lease_expires_at = NULL,
+            last_error = coalesce(last_error, 'discarded')
+        WHERE ctid = place;
+    ELSIF action = 'move' THEN
+        UPDATE relay.outbox SET queue = target WHERE ctid = place;
+    ELSIF s = 'dead' THEN
+        UPDATE relay.outbox SET seq = NULL WHERE ctid = place;
+    ELSE
+        UPDATE relay.outbox SET due_at = clock_timestamp()
+        WHERE ctid = place AND (lease_expires_at > clock_timestamp()) IS NOT TRUE;
+    END IF;
+    RETURN FOUND;
+END $$;
+
+-- One step of act() through history. Batches can overlap in their numbers, so a step covers a range of numbers, and
+-- `place` carries the batches that reach past it. That keeps a replay in key order. Plan: the primary key.
+CREATE OR REPLACE FUNCTION relay.act_on_delivered(
+    action text, condition text, target text, dry_run boolean, selection jsonb, INOUT place jsonb, OUT count bigint
+) LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    queue text COLLATE "C" := place ->> 0;
+    low bigint := place ->> 1;
+    high bigint;
+    batches bigint[] := ARRAY(SELECT jsonb_array_elements_text(place -> 2)::bigint);
+    batch record;
+    work bigint := 0;
+    chosen text;
+BEGIN
+    FOR batch IN
+        SELECT h.first_seq, h.count + pg_column_size(h.messages) / 1000 AS work FROM relay.history h
+        WHERE h.queue = queue AND h.first_seq >= low AND relay.matches(queue, coalesce(selection ->> 'queue', '*'))
+          AND h.delivered_at >= coalesce((selection ->> 'since')::timestamptz, '-infinity') AND h.messages IS NOT NULL
+        ORDER BY h.first_seq
+    LOOP
+        high := CASE WHEN work >= 5000 THEN batch.first_seq END;
+        EXIT WHEN high IS NOT NULL;
+        batches := batches || batch.first_seq;
+        work := work + batch.work;
+    END LOOP;
+
+    chosen := format('FROM relay.archived m WHERE m.queue = $1 AND m.first_seq = ANY ($2) AND m.seq >= $3 '
+                     'AND m.seq < coalesce($4, m.seq + 1) AND %s', condition);
+    IF action = 'replay' THEN
+        chosen := chosen || ' AND m.headers ->> ''relay-replay'' IS DISTINCT FROM m.queue';  -- its original is here too
+    END IF;
+    EXECUTE CASE
+        WHEN dry_run THEN format('SELECT count(*) %s', chosen)
+        WHEN action = 'replay' THEN format(
+            'WITH sent AS (INSERT INTO relay.outbox (queue, id, key, payload, payload_bytes, tombstone, headers) '
+            'SELECT coalesce($5, queue), id, key, payload, payload_bytes, tombstone, '
+            'coalesce(headers, ''{}'') || jsonb_build_object(''relay-replay'', queue) %s ORDER BY seq RETURNING 1) '
+            'SELECT count(*) FROM sent', chosen)
+        ELSE format(
+            'WITH doomed AS (SELECT first_seq, array_agg(seq) AS seqs %s GROUP BY first_seq), '
+            'rewritten AS (UPDATE relay.history h SET messages = (SELECT array_agg(kept) FROM unnest(h.messages) kept '
+            'WHERE kept.seq NOT IN (SELECT unnest(d.seqs))) FROM doomed d WHERE h.queue = $1 AND h.first_seq = d.first_seq) '
+            'SELECT coalesce(sum(cardinality(seqs)), 0) FROM doomed', chosen)
+    END INTO count USING queue, batches, low, high, target;
+
+    IF high IS NOT NULL THEN
+        place := jsonb_build_array(queue, high, ARRAY(
+            SELECT h.first_seq FROM relay.history h WHERE h.queue = queue AND h.first_seq = ANY (batches) AND h.last_seq >= high));
+    ELSE
+        place := (SELECT jsonb_build_array(h.queue, 0, '[]'::jsonb) FROM relay.history h WHERE h.queue > queue
+                  ORDER BY h.queue LIMIT 1);
+    END IF;
+END $$;
+
+-- Does a bounded share of retry, discard, move, replay or purge. Call it again, in a new transaction, with the
+-- `progress` that it returned, until that is null. Messages sent after the first call are left alone.
+CREATE OR REPLACE FUNCTION relay.act(
+    action text, selection jsonb, target text DEFAULT NULL, dry_run boolean DEFAULT false,
+    INOUT progress jsonb DEFAULT NULL, OUT count bigint
+) LANGUAGE plpgsql AS $$
+DECLARE
+    started timestamptz := coalesce((progress ->> 'started')::timestamptz, clock_timestamp());
+    condition text := format('%s AND m.created_at <= %L', relay.condition(selection), started);
+    state text := selection ->> 'state';
+    in_history boolean := action IN ('replay', 'purge') AND coalesce(state, 'delivered') = 'delivered';
+    waiting jsonb := progress -> 'waiting';
+    delivered jsonb := coalesce(progress -> 'delivered', '["", 0, []]');
+BEGIN
+    IF (action IN ('retry', 'discard', 'move', 'replay', 'purge')) IS NOT TRUE THEN
+        PERFORM relay.refuse(format('the action must be retry, discard, move, replay or purge, not %L', action));
+    ELSIF coalesce(jsonb_strip_nulls(selection), '{}') = '{}' THEN
+        PERFORM relay.refuse('select some messages by id, queue, key, state or time', 'The queue * selects them all.');
+    ELSIF action = 'move' OR target IS NOT NULL THEN
+        PERFORM relay.check_queue_name(target);
+    END IF;
+    -- The outbox comes first, so a message that is delivered meanwhile is still met in history.
+    IF progress IS NULL AND action <> 'replay' AND state IS DISTINCT FROM 'delivered' THEN
+        waiting := '["", "dead", 0]';
+    END IF;
+    count := 0;
+    IF waiting IS NOT NULL THEN
+        SELECT * INTO waiting, count FROM relay.act_on_waiting(action, condition, target, dry_run, waiting);
+    ELSIF in_history THEN
+        SELECT * INTO delivered, count FROM relay.act_on_delivered(action, condition, target, dry_run, selection, delivered);
+    END IF;
+    progress := CASE WHEN waiting IS NOT NULL OR in_history AND delivered IS NOT NULL
+        THEN jsonb_strip_nulls(jsonb_build_object('started', started, 'waiting', waiting, 'delivered', delivered)) END;
+END $$;

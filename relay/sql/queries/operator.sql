@@ -1,0 +1,30 @@
+-- name: status
+SELECT relay.status()
+
+-- name: find
+SELECT id, queue, key, state, attempts, last_error, created_at, deliver_at, retry_at, delivered_at, tombstone, headers,
+       payload::text, payload_bytes
+FROM relay.find(%(selection)s, %(most)s)
+
+-- name: act
+SELECT progress, count FROM relay.act(%(action)s, %(selection)s, %(target)s, %(dry_run)s, %(progress)s)
+
+-- name: ago
+SELECT clock_timestamp() - %(span)s
+
+-- name: pause
+SELECT relay.pause(%(queue)s)
+
+-- name: resume
+SELECT * FROM relay.resume(%(queue)s)
+
+-- name: backfill
+SELECT * FROM relay.backfill(%(table)s::regclass, %(rows)s, %(restart)s)
+
+-- name: estimate_rows
+SELECT nullif(sum(greatest(reltuples, 0)), 0)::bigint FROM pg_class
+WHERE oid IN (SELECT relay.tables_of(%(table)s::regclass)) AND relkind = 'r'
+
+-- name: missing_rights
+SELECT current_user, array_agg(proname::text ORDER BY proname) FILTER (WHERE NOT has_function_privilege(oid, 'EXECUTE'))
+FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND proname IN ('fetch', 'settle', 'fail', 'heartbeat')

@@ -1,0 +1,1 @@
+"""What scripts/demo, scripts/chaos and scripts/bench run."""

@@ -1,0 +1,92 @@
+"""Runs writers and three relays against three brokers and PostgreSQL, breaks them all, and checks what arrived."""
+
+import argparse
+import json
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from random import Random
+
+from runs.chaos import faults
+from runs.chaos.checker import Arrival, Write, check
+from runs.chaos.writers import QUEUES, Writer
+from stack.daemon import Relay
+from stack.kafka import Kafka
+from stack.postgres import Postgres, sql
+from stack.process import exit_on_sigterm, wait_for
+from stack.proxy import Proxy
+
+_WRITERS = 8
+_SECONDS_A_FAULT = 3
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1, help="fixes the writes and the faults, though not their timing")
+    parser.add_argument("--messages", type=int, default=1_250_000, help="to attempt; about a sixth are rolled back")
+    parser.add_argument("--faults", type=int, default=200)
+    options = parser.parse_args()
+    exit_on_sigterm()
+    writes: dict[str, Write] = {}
+    tally: Counter[str] = Counter()
+    started = time.monotonic()
+
+    with ExitStack() as stack:
+        postgres = stack.enter_context(Postgres())
+        kafka = stack.enter_context(Kafka(3, listeners={"PROXIED": "PLAINTEXT"}))
+        url = postgres.create_database()
+        kafka.create_topics(QUEUES, 6)
+        to_kafka = [stack.enter_context(Proxy(b.ports["PROXIED"], b.proxy_port)) for b in kafka.brokers]
+        to_postgres = [stack.enter_context(Proxy(postgres.port)) for _ in range(3)]
+        bootstrap = ",".join(f"127.0.0.1:{proxy.port}" for proxy in to_kafka)
+        route = {"queue": "*", "retry": {"initial": "100ms", "max": "1s"}}
+        relays = [
+            stack.enter_context(Relay(proxy.front(url), bootstrap, route, lease=f"{faults.LEASE}s"))
+            for proxy in to_postgres
+        ]
+
+        began, rate = time.monotonic(), options.messages / (options.faults * _SECONDS_A_FAULT)
+
+        def may_write() -> bool | None:
+            """Paces the writers, who go on until both the messages and the faults have run out."""
+            if any(run.done() and run.exception() for run in nemeses):
+                return None
+            if all(run.done() for run in nemeses):
+                return True if len(writes) < options.messages else None
+            return bool(len(writes) < rate * (time.monotonic() - began))
+
+        threads = ThreadPoolExecutor(_WRITERS + 2)
+        nemeses = [
+            threads.submit(faults.inflict, kinds, Random(f"{options.seed} faults {n}"), tally, options.faults)
+            for n, kinds in enumerate(faults.plan(postgres, kafka, relays, to_postgres, to_kafka))
+        ]
+        writers = [Writer(url, Random(f"{options.seed} writer {n}"), writes) for n in range(_WRITERS)]
+        for run in [*nemeses, *[threads.submit(writer.run, may_write) for writer in writers]]:
+            run.result()
+
+        kafka.wait_ready()
+        for topic in QUEUES:
+            faults.raise_size_limit(kafka, topic)
+        crashed = [relay.log[-2000:] for relay in relays if "Traceback" in relay.log or not relay.is_running]
+        if crashed:
+            raise SystemExit(f"A relay crashed:\n{crashed[0]}")
+        wait_for(lambda: sql(url, "SELECT count(*) FROM relay.outbox") == [(0,)], "the outbox to drain", 300, 0.5)
+        report = check(
+            writes,
+            (
+                Arrival(dict(r.headers())["id"].decode(), r.key() and r.key().decode(), r.timestamp()[1] / 1000)  # type: ignore[arg-type, union-attr]
+                for r in kafka.read(*QUEUES)
+            ),
+        )
+        splits = sum(relay.log.count("publish.batch_split") for relay in relays)
+
+    summary = {"seed": options.seed, "seconds": round(time.monotonic() - started), "faults": tally.total()}
+    summary |= {"by_kind": tally, "writes": Counter(write.outcome for write in writes.values()), "split_batches": splits}
+    summary |= {name: len(value) if isinstance(value, list) else value for name, value in vars(report).items()}
+    print(json.dumps(summary, indent=2))
+    return 0 if report.is_clean else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,94 @@
+"""The faults. Each one breaks something, waits, and mends it."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from random import Random
+
+from confluent_kafka import ElectionType, KafkaException
+
+from runs.chaos.writers import LARGE, QUEUES
+from stack.kafka import Kafka
+from stack.process import Server
+from stack.proxy import Proxy
+
+Fault = Callable[[Random], None]
+LEASE = 3
+
+
+def _kill(servers: Sequence[Server]) -> Fault:
+    def fault(random: Random) -> None:
+        server = random.choice(servers)
+        server.kill()
+        time.sleep(random.uniform(0, 2))
+        server.start()
+
+    return fault
+
+
+def _freeze(servers: Sequence[Server]) -> Fault:
+    def fault(random: Random) -> None:
+        server = random.choice(servers)
+        server.freeze()
+        time.sleep(random.uniform(0.5, 2 * LEASE))
+        server.thaw()
+
+    return fault
+
+
+def _cut(proxies: Sequence[Proxy]) -> Fault:
+    def fault(random: Random) -> None:
+        proxy = random.choice(proxies)
+        proxy.refusing = True
+        proxy.cut()
+        time.sleep(random.random() ** 2 * 4)
+        proxy.refusing = False
+
+    return fault
+
+
+def plan(
+    postgres: Server, kafka: Kafka, relays: Sequence[Server], to_postgres: Sequence[Proxy], to_kafka: Sequence[Proxy]
+) -> list[dict[str, Fault]]:
+    """Lists of faults. The lists run at the same time, and each takes its faults one after another."""
+
+    def change_leaders(random: Random) -> None:
+        broker = random.choice(kafka.brokers)
+        broker.stop(120)
+        broker.start()
+        time.sleep(2)
+        with suppress(KafkaException):
+            kafka.admin.elect_leaders(ElectionType.PREFERRED, None, request_timeout=5).result()
+
+    def lower_size_limit(random: Random) -> None:
+        topic = random.choice(QUEUES)
+        with suppress(KafkaException):
+            kafka.configure_topic(topic, "max.message.bytes", LARGE * 2 // 3)
+        time.sleep(random.uniform(1, 4))
+        with suppress(KafkaException):
+            raise_size_limit(kafka, topic)
+
+    return [
+        {"kill relay": _kill(relays), "freeze relay": _freeze(relays), "cut from PostgreSQL": _cut(to_postgres)}
+        | {"kill PostgreSQL": _kill([postgres]), "freeze PostgreSQL": _freeze([postgres])},
+        {"kill broker": _kill(kafka.brokers), "freeze broker": _freeze(kafka.brokers), "cut from Kafka": _cut(to_kafka)}
+        | {"change leaders": change_leaders, "lower size limit": lower_size_limit},
+    ]
+
+
+def raise_size_limit(kafka: Kafka, topic: str) -> None:
+    kafka.configure_topic(topic, "max.message.bytes", 2**20)
+
+
+def inflict(faults: dict[str, Fault], random: Random, tally: Counter[str], total: int) -> None:
+    """Shuffles rather than draws, so that even a short run has every kind."""
+    while True:
+        for name in random.sample(list(faults), len(faults)):
+            if tally.total() >= total and tally[name]:
+                if all(tally[other] for other in faults):
+                    return
+                continue
+            faults[name](random)
+            tally[name] += 1
+            time.sleep(random.uniform(0.5, 2))
