@@ -91,7 +91,11 @@ def _watch(connection: Connection, as_json: bool) -> None:
             report = _report(connection)
             rates.append(sum(queue["delivered_per_second"] for queue in report["queues"]))
             lags.append(max((queue["oldest_due_seconds"] or 0 for queue in report["queues"]), default=0))
-            graphs: list[RenderableType] = [_graph("rate", rates, f"{rates[-1]:,.0f}/s"), _graph("lag ", lags, display.span(lags[-1])), ""]
+            graphs: list[RenderableType] = [
+                _graph("rate", rates, f"{rates[-1]:,.0f}/s"),
+                _graph("lag ", lags, display.span(lags[-1])),
+                "",
+            ]
             view = Group(*graphs, *_render(report))
             if as_json:
                 print(json.dumps(report), flush=True)

@@ -1,5 +1,6 @@
 """What the daemon tells the outside about its work: metrics, spans and the log of failures."""
 
+import re
 import threading
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ _MOST_QUEUES = 200  # further queues share the label "_other"
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
 _LATENCY_SAMPLES_A_SECOND = 200
 _BACKLOG_FRESH_FOR = 2
+_is_sampled = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-.[13579bdf]").fullmatch
 
 
 class Instruments:
@@ -36,6 +38,7 @@ class Instruments:
         self._lock = threading.Lock()
         self._backlog: list[tuple[str, str, int, float | None]] = []
         self._backlog_at = -float(_BACKLOG_FRESH_FOR)
+        self._database_up = False
         self.lanes: Callable[[], dict[str, int]] = dict
 
         # Counted in plain integers and read at collection: the SDK takes 10 µs to record one value.
@@ -45,6 +48,7 @@ class Instruments:
         meter.create_observable_gauge("relay.lanes", [self._see_lanes], "{lane}", "Lanes held, of 60 a queue")
         meter.create_observable_gauge("relay.backlog", [self._see_backlog], "{message}", "Undelivered, by state")
         meter.create_observable_gauge("relay.oldest_due_age", [self._see_age], "s", "Age of the oldest due message")
+        meter.create_observable_gauge("relay.database_up", [self._see_database], "", "1 if the outbox can be read")
         self._latency = meter.create_histogram(
             "relay.publish_delay",
             "s",
@@ -59,7 +63,7 @@ class Instruments:
                 traces.start("send", "kafka", channel.topic, row[ID].decode(), dict(row[HEADERS]))
                 for row in batch.rows
                 for name, value in row[HEADERS]
-                if name == "traceparent" and value and value[-1] in "13579bdf"  # type: ignore[operator]
+                if name == "traceparent" and _is_sampled(str(value))
             ]
 
     def landed(self, channel: Channel, batch: Batch, failure: Failure | None, decided: bool) -> None:
@@ -107,12 +111,16 @@ class Instruments:
             ages[self._label(queue)] = max(ages.get(self._label(queue), 0), age or 0)
         return [Observation(age, {"queue": queue}) for queue, age in ages.items()]
 
+    def _see_database(self, _: CallbackOptions) -> Iterable[Observation]:
+        self._read_backlog()
+        return [Observation(int(self._database_up))]
+
     def _read_backlog(self) -> list[tuple[str, str, int, float | None]]:
         with self._lock:
             if time.monotonic() > self._backlog_at + _BACKLOG_FRESH_FOR:
                 try:
-                    self._backlog = self._session.once("backlog")
+                    self._backlog, self._database_up = self._session.once("backlog"), True
                 except (psycopg.Error, ConfigError):
-                    self._backlog = []  # the other threads log the outage
+                    self._backlog, self._database_up = [], False  # the other threads log the outage
                 self._backlog_at = time.monotonic()
             return self._backlog

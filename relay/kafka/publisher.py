@@ -129,11 +129,11 @@ class Publisher(Generic[T]):
         self.cluster = self._connect()
 
     def _judge(self, flight: Flight[T]) -> None:
-        delivered = flight.reports.count(None)
+        errors = [error for error in flight.reports if error is not None]
+        delivered = len(flight.reports) - len(errors)
         if delivered:
             self.cluster.answered_at = time.monotonic()
-        if delivered < len(flight.reports) and not flight.failure:
-            errors = [error for error in flight.reports if error is not None]
+        if errors and not flight.failure:
             flight.failure = _failure(errors[0], flight.topic)
             if delivered:
                 logs.event("publish.batch_split", logging.ERROR, topic=flight.topic, partition=flight.partition)

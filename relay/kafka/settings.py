@@ -84,7 +84,9 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
         return PASSWORD_FILE, str(error)
     except (KafkaException, TypeError, ValueError) as error:
         text = error.args[0].str() if isinstance(error, KafkaException) else str(error)
-        name = max((name for name in properties if name in text), key=len, default="")
+        # It may use another spelling of the name, but it quotes the value.
+        suspects = [name for name, value in properties.items() if name in text or f'"{value}"' in text]
+        name = max(suspects, key=len, default="properties")
         if "No such configuration property" in text:
             nearest = get_close_matches(name, _COMMON, n=1)
             return name, f"unknown property. Did you mean {nearest[0]!r}?" if nearest else "unknown property"

@@ -93,7 +93,8 @@ DECLARE
 BEGIN
     -- A large message gets a history row of its own: one value cannot exceed 1 GB.
     PERFORM relay.archive(queue, array_agg(ctid), (relay.pull_queue(queue)).keep_delivered)
-    FROM relay.outbox WHERE ctid = ANY (rows) GROUP BY queue, CASE WHEN size > 65536 THEN seq END;
+    FROM (SELECT ctid, queue, size, seq FROM relay.outbox WHERE ctid = ANY (rows) OFFSET 0) acked
+    GROUP BY queue, CASE WHEN size > 65536 THEN seq END;
 END $$;
 
 -- Returns the new expiry, which is never earlier than the old.

@@ -56,8 +56,9 @@ CREATE OR REPLACE FUNCTION relay.park(rows tid[]) RETURNS void LANGUAGE plpgsql 
 BEGIN
     UPDATE relay.outbox SET due_at = NULL WHERE ctid = ANY (ARRAY(
         SELECT follower.ctid FROM (
-            SELECT c.queue, c.key, min(c.seq) AS seq FROM relay.outbox c
-            WHERE c.ctid = ANY (rows) AND c.attempts = 0 AND (
+            SELECT c.queue, c.key, min(c.seq) AS seq
+            FROM (SELECT queue, key, seq FROM relay.outbox WHERE ctid = ANY (rows) AND attempts = 0 OFFSET 0) c
+            WHERE (
                 SELECT true FROM relay.outbox h
                 WHERE h.queue = c.queue AND h.key = c.key AND h.stage = 'pull'
                   AND relay.turn(h.stage, h.attempts, h.seq) < c.seq
@@ -144,8 +145,8 @@ BEGIN
             SELECT array_agg(ctid), bool_or(key IS NOT NULL), bool_or(attempts >= q.max_attempts) INTO rows, keyed, spent
             FROM (
                 SELECT o.ctid, o.key, o.attempts FROM relay.outbox o
-                WHERE o.queue = q.name AND o.stage = 'pull' AND o.due_at BETWEEN since AND moment
-                  AND o.ctid <> ALL (contested)
+                WHERE o.queue = q.name AND o.stage = 'pull' AND o.ctid <> ALL (contested)
+                  AND o.due_at BETWEEN since AND least(moment, (leased[1]).lease_expires_at)  -- none twice in a call
                 ORDER BY o.due_at, o.seq LIMIT least(step, max_messages - cardinality(leased)) FOR UPDATE SKIP LOCKED
             ) due;
             EXIT WHEN rows IS NULL;

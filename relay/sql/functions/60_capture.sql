@@ -97,8 +97,8 @@ BEGIN
     prefix := (SELECT 'relay.capture_' || number FROM relay.captures c WHERE c.source = capture.source);
 
     EXECUTE format(
-        'CREATE FUNCTION %1$s_row(%2$s) RETURNS TABLE (key text, payload jsonb) LANGUAGE sql STABLE BEGIN ATOMIC '
-        'SELECT %3$s, (SELECT %4$s FROM %2$s t WHERE %5$s LIMIT 1); END',
+        'CREATE FUNCTION %1$s_row(relay_row %2$s) RETURNS TABLE (key text, payload jsonb) LANGUAGE sql STABLE '
+        'BEGIN ATOMIC SELECT %3$s, (SELECT %4$s FROM %2$s t WHERE %5$s LIMIT 1); END',
         prefix, source,
         format(CASE WHEN cardinality(keys) = 1 THEN 'to_jsonb(%s) #>> ''{}''' ELSE 'jsonb_build_array(%s)::text' END,
                (SELECT string_agg(format('($1).%I', name), ', ') FROM unnest(keys) name)),

@@ -82,7 +82,11 @@ def main() -> int:
         splits = sum(relay.log.count("publish.batch_split") for relay in relays)
 
     summary = {"seed": options.seed, "seconds": round(time.monotonic() - started), "faults": tally.total()}
-    summary |= {"by_kind": tally, "writes": Counter(write.outcome for write in writes.values()), "split_batches": splits}
+    summary |= {
+        "by_kind": tally,
+        "writes": Counter(write.outcome for write in writes.values()),
+        "split_batches": splits,
+    }
     summary |= {name: len(value) if isinstance(value, list) else value for name, value in vars(report).items()}
     print(json.dumps(summary, indent=2))
     return 0 if report.is_clean else 1

@@ -58,8 +58,8 @@ def plan(
         broker.stop(120)
         broker.start()
         time.sleep(2)
-        with suppress(KafkaException):
-            kafka.admin.elect_leaders(ElectionType.PREFERRED, None, request_timeout=5).result()
+        with suppress(KafkaException, TimeoutError):
+            kafka.admin.elect_leaders(ElectionType.PREFERRED).result(10)
 
     def lower_size_limit(random: Random) -> None:
         topic = random.choice(QUEUES)

@@ -1,0 +1,38 @@
+# Prometheus alert rules. Every relay reports the whole database's backlog, hence max and not sum.
+# They assume that the scrape job is named outbox-relay.
+groups:
+  - name: outbox-relay
+    rules:
+      - alert: OutboxRelayDown
+        expr: absent(up{job="outbox-relay"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No relay answers, so nothing is published.
+
+      - alert: OutboxRelayWithoutDatabase
+        expr: relay_database_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A relay cannot read the outbox. Run `relay check` where it runs.
+
+      - alert: OutboxMessagesLate
+        expr: max by (queue) (relay_oldest_due_age_seconds) > 60
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.queue }} has a message that is {{ $value | humanizeDuration }} late. Run `relay status`."
+
+      - alert: OutboxPublishesFailing
+        expr: sum by (queue, fault) (rate(relay_failed_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Publishing {{ $labels.queue }} keeps failing. Run `relay status`."
+
+      - alert: OutboxDeadMessages
+        expr: max by (queue) (relay_backlog{state="dead"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.queue }} has dead messages. Run `relay list --state dead`."

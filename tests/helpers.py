@@ -1,0 +1,137 @@
+"""Shorthands that most test files use."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+
+from stack.process import wait_for
+from stack.proxy import Proxy
+
+ROOT = Path(__file__).parents[1]
+QUICK = {"initial": "50ms", "max": "200ms"}
+
+
+def one(db, statement, *parameters):
+    return db.execute(statement, parameters or None).fetchone()[0]
+
+
+def rows(db, statement, *parameters):
+    return db.execute(statement, parameters or None).fetchall()
+
+
+def send(db, queue, payload=0, key=None):
+    return one(db, "SELECT relay.send(%s, %s, %s)", queue, json.dumps(payload), key)
+
+
+def fill(db, queue, count, keys=100, start=0):
+    """Messages whose payloads count up, over `keys` keys or none."""
+    db.execute(
+        "INSERT INTO relay.outbox (queue, key, payload) "
+        "SELECT %s, 'k' || n %% nullif(%s, 0), to_json(n) FROM generate_series(%s::int, %s::int) n",
+        (queue, keys, start, start + count - 1),
+    )
+
+
+def waiting(db):
+    return one(db, "SELECT count(*) FROM relay.outbox")
+
+
+def wait_drained(db, left=0, timeout=60):
+    wait_for(lambda: waiting(db) == left, f"{left} messages to be left", timeout)
+
+
+def states(db):
+    return dict(rows(db, "SELECT state, count(*) FROM relay.messages GROUP BY 1"))
+
+
+def wait_states(db, **expected):
+    try:
+        wait_for(lambda: states(db) == expected, every=0.1)
+    except TimeoutError:
+        assert states(db) == expected
+
+
+def wait_blocked(db, connection):
+    """Until the connection, used by another thread, waits for a lock."""
+    wait_for(lambda: one(db, "SELECT pg_blocking_pids(%s)", connection.info.backend_pid), "a lock wait", every=0.005)
+
+
+def payloads(kafka, *topics):
+    return [json.loads(record.value()) for record in kafka.read(*topics)]
+
+
+def assert_complete(kafka, topic, count, duplicates=False):
+    """The topic holds the numbers below `count`, and each key's first appear in rising order."""
+    by_key, total = defaultdict(dict), 0
+    for record in kafka.read(topic):
+        by_key[record.key()].setdefault(int(record.value()))
+        total += 1
+    assert sorted(number for numbers in by_key.values() for number in numbers) == list(range(count))
+    assert all(list(numbers) == sorted(numbers) for key, numbers in by_key.items() if key is not None)
+    assert duplicates or total == count
+
+
+def cli(*arguments, url=None, code=0, **environment):
+    """Runs the relay command, checks its exit code, and returns what it printed."""
+    environment = os.environ | ({"RELAY_DATABASE_URL": url} if url else {}) | environment
+    command = [sys.executable, "-m", "relay", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, stdin=subprocess.DEVNULL)
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout + done.stderr
+
+
+def kafka_proxy(kafka):
+    broker = kafka.brokers[0]
+    return Proxy(broker.ports["PROXIED"], broker.proxy_port)
+
+
+def in_thread(function, *arguments):
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)
+    return future
+
+
+@contextmanager
+def running(receiver):
+    future = in_thread(receiver.run)
+    try:
+        yield future
+    finally:
+        if not future.done():
+            receiver.stop()
+        future.result(30)
+
+
+class Traffic:
+    """Sends numbers in the background, as `fill` does, until the block ends."""
+
+    def __init__(self, url, queue):
+        self.sent, self._url, self._queue, self._done = 0, url, queue, threading.Event()
+
+    def __enter__(self):
+        self._sending = in_thread(self._send)
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._sending.result()
+
+    def _send(self):
+        with psycopg.connect(self._url, autocommit=True, prepare_threshold=None) as db:
+            while not self._done.wait(0.005):
+                fill(db, self._queue, 10, start=self.sent)
+                self.sent += 10
+
+    def let_pass(self, count=300):
+        goal = self.sent + count
+        wait_for(lambda: self.sent > goal or self._sending.done())

@@ -1,0 +1,131 @@
+"""relay.capture and relay backfill."""
+
+import json
+
+import psycopg
+import pytest
+from helpers import cli, in_thread, one, rows
+
+from stack.process import wait_for
+
+
+@pytest.fixture(autouse=True)
+def table(db):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY DEFERRABLE, a text, secret text)")
+
+
+def capture(db, source="t", columns=("a",)):
+    db.execute("SELECT relay.capture(%s, queue => 'q', columns => %s)", [source, list(columns)])
+
+
+def stream(db):
+    return rows(db, "SELECT key, payload FROM relay.messages ORDER BY seq")
+
+
+def replica(db):
+    return {key: payload for key, payload in dict(stream(db)).items() if payload is not None}
+
+
+def test_each_change_is_a_message_with_only_the_named_columns_and_a_rising_version(db, connect):
+    capture(db)
+    db.execute("CREATE ROLE capture_writer; GRANT ALL ON t TO capture_writer; SET ROLE capture_writer")
+    db.execute(
+        "INSERT INTO t VALUES (1, 'x', 'hidden'); UPDATE t SET a = NULL; UPDATE t SET id = 2; DELETE FROM t; RESET ROLE"
+    )
+    assert stream(db) == [("1", {"a": "x"}), ("1", {"a": None}), ("1", None), ("2", {"a": None}), ("2", None)]
+    versions = [int(version) for (version,) in rows(db, "SELECT headers ->> 'version' FROM relay.outbox ORDER BY seq")]
+    assert versions == sorted(set(versions))
+    db.execute("SELECT relay.uncapture('t'); INSERT INTO t VALUES (3); TRUNCATE t; DROP TABLE t")
+    assert len(stream(db)) == 5
+
+
+def test_swapped_keys_and_the_applications_own_triggers_end_in_the_right_state(db):
+    capture(db)
+    db.execute("INSERT INTO t VALUES (1, 'one'), (2, 'two'); UPDATE t SET id = 3 - id")
+    assert replica(db) == {"1": {"a": "two"}, "2": {"a": "one"}}
+    db.execute(
+        "CREATE FUNCTION shout() RETURNS trigger LANGUAGE plpgsql AS "
+        "$$ BEGIN UPDATE public.t SET a = upper(a) WHERE id = NEW.id; RETURN NULL; END $$;"
+        "CREATE TRIGGER a_first AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION shout(); INSERT INTO t VALUES (3, 'three')"
+    )
+    assert replica(db)["3"] == {"a": "THREE"}
+
+
+def test_quoted_names_composite_keys_and_partitions(db, url):
+    name, column = '''"My %s Table"''', """it's "x" $body$ %I"""
+    db.execute(
+        f"""CREATE TABLE {name} ("Zone" text, "at" timestamptz, "it's ""x"" $body$ %I" int, PRIMARY KEY ("Zone", at)) PARTITION BY LIST ("Zone")"""
+    )  # noqa: E501
+    db.execute(
+        f"CREATE TABLE east PARTITION OF {name} FOR VALUES IN ('e'); INSERT INTO {name} VALUES ('e', '2027-01-01Z', 1)"
+    )
+    capture(db, name, [column])
+    db.execute(
+        f"""CREATE TABLE west ("it's ""x"" $body$ %I" int, at timestamptz NOT NULL, "Zone" text NOT NULL); ALTER TABLE {name} ATTACH PARTITION west DEFAULT"""
+    )  # noqa: E501
+    assert "1 row sent" in cli("backfill", name, "--rows", 1, url=url, PGTZ="Asia/Tokyo")
+    db.execute(f"""SET timezone = 'America/Lima'; UPDATE {name} SET "Zone" = 'w'""")
+    east, west = (json.dumps([zone, "2027-01-01T00:00:00+00:00"]) for zone in "ew")
+    assert stream(db) == [(east, {column: 1}), (east, None), (west, {column: 1})]
+    for target in (name, "east"):
+        with pytest.raises(psycopg.Error, match="TRUNCATE would remove"):
+            db.execute(f"TRUNCATE {target}")
+    assert "a partition is new" in cli("status", url=url, code=1)
+
+
+def test_alter_table_is_either_harmless_or_refused(db, url):
+    db.execute("CREATE TABLE u (id int PRIMARY KEY, a text, b text, other text)")
+    capture(db, "u", ["a", "b"])
+    for change in ("DROP a", "ALTER a TYPE varchar", "DROP CONSTRAINT u_pkey", "DROP id"):
+        with pytest.raises(psycopg.Error, match=r"function"):
+            db.execute(f"ALTER TABLE u {change}")
+    for change in ("ADD extra int", "DROP other", "RENAME a TO renamed", "RENAME id TO number", "RENAME TO v"):
+        db.execute(f"ALTER TABLE u {change}")
+    db.execute("INSERT INTO v VALUES (1, 'x', 'y', 5)")
+    cli("backfill", "v", url=url)
+    assert stream(db) == [("1", {"a": "x", "b": "y"})] * 2
+
+
+def test_after_drop_column_cascade_writes_and_the_stream_go_on_loudly(db, url):
+    capture(db, columns=["a", "secret"])
+    warnings = []
+    db.execute("ALTER TABLE t DROP secret CASCADE")
+    db.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+    db.execute("INSERT INTO t VALUES (1, 'x'); UPDATE t SET id = 2; DELETE FROM t")
+    assert stream(db) == [("1", {"a": "x"}), ("1", None), ("2", {"a": "x"}), ("2", None)]
+    assert "call relay.capture() again" in warnings[0]
+    assert "no longer fits" in cli("status", url=url, code=1)
+    capture(db)
+    assert "no longer fits" not in cli("status", url=url, code=1)
+
+
+def test_what_cannot_be_captured(db, url):
+    db.execute("CREATE TABLE keyless (a text)")
+    for source, columns, cause in (
+        ("keyless", ["a"], "no primary key"),
+        ("t", ["b"], "no column 'b'"),
+        ("t", [], "name the columns"),
+    ):
+        with pytest.raises(psycopg.DataError, match=cause):
+            capture(db, source, columns)
+    assert "is not captured" in cli("backfill", "t", url=url, code=2)
+
+
+def test_a_backfill_resumes_gives_way_and_never_brings_back_a_deleted_row(db, url, connect):
+    db.execute("INSERT INTO t SELECT n, 'old' FROM generate_series(1, 100) n")
+    capture(db)
+    assert rows(db, "SELECT * FROM relay.backfill('t', 30)") == [(30, False)]
+    writer = connect()
+    writer.execute(
+        "DELETE FROM t WHERE id = 50; UPDATE t SET id = 1000 WHERE id = 51; UPDATE t SET a = 'new' WHERE id = 52"
+    )
+    backfilling = in_thread(lambda: cli("backfill", "t", "--rows", 30, url=url))
+    wait_for(lambda: one(db, "SELECT count(*) FROM pg_locks WHERE NOT granted"), every=0.005)
+    writer.execute("UPDATE t SET a = 'new' WHERE id = 31")  # which the waiting batch has locked
+    writer.commit()
+    assert "99 rows sent" in backfilling.result()
+    assert replica(db) == {str(id): {"a": a} for id, a in rows(db, "SELECT id, a FROM t")}
+    before = len(stream(db))
+    cli("backfill", "t", url=url)
+    cli("backfill", "t", "--restart", url=url)
+    assert len(stream(db)) == before + 99

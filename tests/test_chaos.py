@@ -1,0 +1,52 @@
+"""A short chaos run, and the checker on histories that are known to be bad."""
+
+import json
+import sys
+
+import pytest
+from helpers import ROOT
+
+from runs.chaos.checker import Arrival, Report, Write, check
+from stack import tools
+
+WRITES = {
+    "a1": Write("a", transaction=1, position=0, began=1, committed=4, outcome="done"),
+    "a2": Write("a", transaction=1, position=1, began=2, committed=4, outcome="done"),
+    "concurrent": Write("a", transaction=2, position=0, began=3, committed=5, outcome="done"),
+    "a3": Write("a", transaction=3, position=0, began=6, committed=7, outcome="done"),
+    "scheduled": Write("a", transaction=3, position=1, began=6, committed=7, outcome="done", not_before=100),
+    "unknown": Write("a", transaction=4, position=0, began=0),
+    "failed": Write("a", transaction=5, position=0, began=8, outcome="failed"),
+}
+
+
+@pytest.mark.parametrize(
+    ("history", "found"),
+    [
+        ("a1 a2 concurrent a3 scheduled", {}),
+        ("scheduled concurrent a1 a2 a3 unknown", {}),
+        ("a1 a2 concurrent a3 a1 scheduled", {"duplicates": 1}),
+        ("a1 concurrent a3 scheduled", {"lost": ["a2"]}),
+        ("a1 a2 concurrent a3 scheduled failed stranger", {"phantom": ["failed", "stranger"]}),
+        ("a2 a1 concurrent a3 scheduled", {"out_of_order": ["a1"]}),
+        ("a1 a2 a3 concurrent scheduled", {"out_of_order": ["concurrent"]}),
+    ],
+)
+def test_the_checker(history, found):
+    report = check(WRITES, [Arrival(id, "a", 100) for id in history.split()])
+    assert report == Report(report.delivered, **found)
+    assert report.is_clean == (found.keys() <= {"duplicates"})
+
+
+def test_the_checker_finds_an_early_message_and_a_wrong_key():
+    assert check(WRITES, [Arrival("scheduled", "a", 99.99)]).early == ["scheduled"]
+    assert check(WRITES, [Arrival("a1", "b", 100)]).phantom == ["a1"]
+
+
+@pytest.mark.timeout(400)
+def test_a_short_chaos_run():
+    said = tools.run(sys.executable, "-m", "runs.chaos", "--messages", 20_000, "--faults", 10, cwd=ROOT / "scripts")
+    summary = json.loads(said)
+    assert len(summary["by_kind"]) == 10
+    assert summary["delivered"] > 10_000
+    assert [summary[name] for name in ("lost", "phantom", "early", "out_of_order")] == [0, 0, 0, 0]

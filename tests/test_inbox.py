@@ -1,0 +1,186 @@
+"""first_seen, is_newer and relay.Inbox."""
+
+import json
+from datetime import timedelta
+
+import psycopg
+import pytest
+from confluent_kafka import ConsumerGroupTopicPartitions, Producer
+from helpers import in_thread, one, rows, running, states, wait_blocked, wait_drained
+
+import relay
+from runs.examples import wait_consumed
+from stack.process import wait_for
+
+
+@pytest.mark.parametrize("call", ["first_seen('s', 'id')", "is_newer('s', 'key', 5)"])
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_a_second_caller_waits_for_the_first(db, connect, call, ending):
+    first, second = connect(), connect()
+    assert one(first, f"SELECT relay.{call}")
+    asking = in_thread(one, second, f"SELECT relay.{call}")
+    wait_blocked(db, second)
+    getattr(first, ending)()
+    assert asking.result() == (ending == "rollback")
+
+
+def test_first_seen_is_by_scope_and_is_pruned_after_its_time(db):
+    calls = ["'a', 1", "'a', '1'", "'b', 1, '1 ms'", "'a', gen_random_uuid()"]
+    assert [one(db, f"SELECT relay.first_seen({call})") for call in calls] == [True, False, True, True]
+    db.execute("SELECT pg_sleep(0.01); SELECT relay.prune()")
+    assert rows(db, "SELECT scope, expires_at > now() + '7 days' FROM relay.seen") == [("a", True)] * 2
+    with pytest.raises(psycopg.DataError, match="the id is null"):
+        db.execute("SELECT relay.first_seen('a', NULL)")
+
+
+def test_is_newer_takes_numbers_and_times(db):
+    versions = ["9", "10", "'10'", "9.5", "10.5", "'2027-01-01 00:00:00.000001Z'", "timestamptz '2027-01-01 01:00+01'"]
+    answers = [one(db, f"SELECT relay.is_newer('s', 'k', {version})") for version in versions]
+    assert answers == [True, True, False, False, True, True, False]
+    for bad in ("NULL", "'NaN'::numeric"):
+        with pytest.raises(psycopg.DataError, match="the version is"):
+            db.execute(f"SELECT relay.is_newer('s', 'k', {bad})")
+
+
+@pytest.fixture
+def produce(kafka, topic):
+    producer = Producer(kafka.client_settings)
+
+    def produce(*records, partition=0):
+        """Each record is a number, which is also its id, or the arguments of Producer.produce."""
+        for record in records:
+            given = record if isinstance(record, dict) else {"value": str(record), "headers": {"id": str(record)}}
+            producer.produce(topic, partition=partition, **given)
+        producer.flush()
+
+    return produce
+
+
+@pytest.fixture
+def new_inbox(db, url, kafka, topic):
+    db.execute("CREATE TABLE effects (step serial, value text)")
+    quick = {"auto.commit.interval.ms": 100, "heartbeat.interval.ms": 200}
+    return lambda: relay.Inbox(url, kafka.client_settings | quick, group=topic)
+
+
+def record(tx, message):
+    tx.execute("INSERT INTO effects (value) VALUES (%s)", [json.dumps(message.payload)])
+
+
+def effects(db):
+    return [json.loads(value) for (value,) in rows(db, "SELECT value FROM effects ORDER BY step")]
+
+
+def committed(kafka, group):
+    [offsets] = kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)]).values()
+    return {place.partition: place.offset for place in offsets.result().topic_partitions}
+
+
+def test_duplicates_are_skipped_and_replies_commit_with_the_effect(db, kafka, topic, produce, new_inbox):
+    inbox = new_inbox()
+
+    @inbox.handler(topic, keep=timedelta(days=400))
+    async def handle(tx, message):
+        await tx.execute("INSERT INTO effects (value) VALUES (%s)", [message.value.decode()])
+        await relay.asend(tx, "replies", message.payload)
+
+    produce(*range(1000), 5, 5, *range(900, 1100), 1099)
+    with running(inbox):
+        wait_consumed(kafka, topic, topic)
+    assert (effects(db), states(db)) == (list(range(1100)), {"ready": 1100})
+    assert one(db, "SELECT count(DISTINCT xmin::text) FROM effects") < 500
+    assert one(db, "SELECT min(expires_at) > now() + '399 days' FROM relay.seen")
+
+
+def test_dedupe_and_version(db, kafka, topic, produce, new_inbox):
+    inbox = new_inbox()
+    inbox.handler(topic, dedupe=lambda m: m.headers["request"], version=lambda m: int(m.headers["v"]))(record)
+    events = [
+        ("r1", "a", 2, "1"),
+        ("r2", "a", 1, "2"),
+        ("r1", "a", 3, "3"),
+        ("r3", "b", 1, "4"),
+        ("r4", "a", 9, None),
+        ("r5", "a", 4, "6"),
+    ]
+    produce(*({"key": key, "value": value, "headers": {"request": r, "v": str(v)}} for r, key, v, value in events))
+    with running(inbox):
+        wait_consumed(kafka, topic, topic)
+    assert effects(db) == [1, 4, None]
+
+
+def test_a_failing_message_holds_only_its_partition_and_is_never_skipped(db, kafka, topic, produce, new_inbox):
+    db.execute("ALTER TABLE effects ADD CONSTRAINT picky CHECK (value <> '700')")
+    inbox = new_inbox()
+    inbox.handler(topic)(record)
+    produce(*range(3000))
+    with running(inbox):
+        wait_for(lambda: committed(kafka, topic) == {0: 700})
+        produce(*range(3000, 3100))
+        produce(-1, partition=1)
+        wait_for(lambda: committed(kafka, topic) == {0: 700, 1: 1})
+        db.execute("ALTER TABLE effects DROP CONSTRAINT picky")
+        wait_consumed(kafka, topic, topic)
+    assert effects(db) == [*range(700), -1, *range(700, 3100)]
+
+
+def test_a_missing_id_is_a_clear_error_and_is_not_skipped(db, kafka, topic, produce, new_inbox, caplog):
+    inbox = new_inbox()
+    inbox.handler(topic)(record)
+    produce(0, {"value": "1"}, 2)
+    with running(inbox):
+        wait_for(lambda: "offset=1" in caplog.text)
+    assert "has no id header" in caplog.text
+    assert (effects(db), committed(kafka, topic)) == ([0], {0: 1})
+
+
+def test_other_producers_records(kafka, topic, produce, new_inbox):
+    inbox, got = new_inbox(), []
+    inbox.handler(topic, dedupe=lambda m: m.record.offset())(lambda tx, m: got.append((m.key, m.value, m.headers)))
+    produce({}, {"key": b"\xff\0", "value": b"\xfe", "headers": [("a", None), ("b", "1"), ("b", "2"), ("c", b"\xff")]})
+    with running(inbox):
+        wait_consumed(kafka, topic, topic)
+    assert got == [(None, None, {}), ("\\xff\\x00", b"\xfe", {"a": None, "b": "2", "c": "\\xff"})]
+
+
+def test_a_retry_queue_takes_a_failing_message_and_it_takes_effect_once(db, kafka, topic, produce, new_inbox):
+    db.execute("ALTER TABLE effects ADD CONSTRAINT picky CHECK (value NOT IN ('1', 'null'))")
+    inbox = new_inbox()
+    inbox.handler(topic, retry_queue="later", max_attempts=2)(record)
+    with pytest.raises(relay.ConfigError, match="create_queue"):
+        inbox.run()
+    db.execute("SELECT relay.create_queue('later', retry_initial => '50 ms', retry_max => '50 ms')")
+    produce(0, 1, 1, {"headers": {"id": "null"}}, 2)
+    with running(inbox):
+        wait_consumed(kafka, topic, topic)
+        assert (effects(db), one(db, "SELECT count(*) FROM relay.outbox")) == ([0, 2], 3)
+        db.execute("ALTER TABLE effects DROP CONSTRAINT picky")
+        wait_drained(db)
+    assert sorted(effects(db), key=str) == [0, 1, 2, None]
+
+
+def test_rebalances_lose_nothing_even_while_a_partition_is_held(db, kafka, topic, produce, new_inbox):
+    db.execute("ALTER TABLE effects ADD CONSTRAINT picky CHECK (value NOT IN ('300', '301', '302'))")
+    first, second = new_inbox(), new_inbox()
+    for inbox in (first, second):
+        inbox.handler(topic)(record)
+
+    def produce_to_all(start, stop):
+        for partition in range(3):
+            produce(*range(start + partition, stop, 3), partition=partition)
+
+    def members():
+        group = kafka.admin.describe_consumer_groups([topic])[topic].result()
+        return sum(bool(member.assignment.topic_partitions) for member in group.members)
+
+    produce_to_all(0, 3000)
+    with running(first):
+        wait_for(lambda: len(effects(db)) == 300)
+        with running(second):
+            wait_for(lambda: members() == 2)
+            db.execute("ALTER TABLE effects DROP CONSTRAINT picky")
+            produce_to_all(3000, 9000)
+        produce_to_all(9000, 12_000)
+        wait_consumed(kafka, topic, topic)
+    for partition in range(3):
+        assert [n for n in effects(db) if n % 3 == partition] == list(range(partition, 12_000, 3))

@@ -1,0 +1,114 @@
+"""Relays share the lanes, and take over from each other."""
+
+import time
+
+import pytest
+from helpers import Traffic, assert_complete, fill, one, rows, send, wait_drained, waiting
+
+from stack.process import wait_for
+from stack.proxy import Proxy
+
+
+def shares(db, queue):
+    held = rows(db, "SELECT bit_count(lanes::bit(64)) FROM relay.leases WHERE queue = %s ORDER BY 1", queue)
+    return [count for (count,) in held]
+
+
+def test_joins_and_clean_stops_share_evenly_and_repeat_nothing(db, url, kafka, topic, start_relay):
+    relays = []
+    with Traffic(url, topic) as traffic:
+        for count in (1, 2, 3):
+            relays.append(start_relay())
+            wait_for(lambda count=count: shares(db, topic) == [60 // count] * count)
+            traffic.let_pass()
+        for count in (2, 1):
+            assert relays.pop(0).stop(10) == 0
+            wait_for(lambda count=count: shares(db, topic) == [60 // count] * count)
+            traffic.let_pass()
+    wait_drained(db)
+    assert_complete(kafka, topic, traffic.sent)
+
+
+def test_relays_with_different_routes_share_only_what_both_route(db, kafka, topic, start_relay):
+    start_relay({"queue": "a", "topic": topic}, {"queue": "both*", "topic": topic})
+    start_relay({"queue": "b*", "topic": topic})
+    for number, queue in enumerate(("a", "b", "both")):
+        send(db, queue, number)
+    wait_for(lambda: [shares(db, queue) for queue in ("a", "b", "both")] == [[60], [60], [30, 30]])
+    wait_drained(db)
+    assert_complete(kafka, topic, 3)
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_another_relay_takes_over_once_the_lease_is_out(fault, db, url, kafka, topic, start_relay):
+    victim, _ = start_relay(lease="2s"), start_relay(lease="2s")
+    with Traffic(url, topic) as traffic:
+        wait_for(lambda: shares(db, topic) == [30, 30])
+        getattr(victim, fault)()
+        expiry = one(db, "SELECT expires_at FROM relay.relays WHERE name LIKE %s", f"%:{victim.process.pid}")
+        # By the survivor's own heartbeats, not by a clock: its first one after the expiry takes every lane.
+        wait_for(lambda: one(db, "SELECT max(expires_at) - '2.1 s'::interval > %s FROM relay.relays", expiry))
+        assert shares(db, topic) == [60]
+        traffic.let_pass()
+        if fault == "freeze":
+            victim.thaw()
+            wait_for(lambda: shares(db, topic) == [30, 30])
+            traffic.let_pass()
+    wait_drained(db)
+    assert_complete(kafka, topic, traffic.sent, duplicates=True)
+
+
+def test_a_relay_that_cannot_reach_kafka_gives_up_its_lanes(db, kafka, topic, start_relay):
+    start_relay(topic, bootstrap="127.0.0.1:1")
+    wait_for(lambda: shares(db, topic) == [60])
+    fill(db, topic, 1000)
+    start_relay(topic)
+    wait_drained(db)
+    assert shares(db, topic) == [0, 60]
+    assert_complete(kafka, topic, 1000)
+
+
+def test_a_relay_that_cannot_renew_stops_sending(connect, db, kafka, topic, start_relay):
+    daemon = start_relay(topic, lease="1s")
+    wait_for(lambda: shares(db, topic) == [60])
+    blocker = connect()
+    blocker.execute("SELECT pg_advisory_xact_lock(hashtext('relay.heartbeat'), 0)")
+    wait_for(lambda: "lease.lapsed" in daemon.log)
+    send(db, topic, 0)
+    time.sleep(1)
+    assert kafka.count(topic) == 0
+    blocker.rollback()
+    wait_drained(db)
+    assert_complete(kafka, topic, 1)
+
+
+def test_a_relay_that_lost_its_membership_cannot_mark_anything_delivered(db):
+    send(db, "q")
+    db.execute("SELECT relay.settle(gen_random_uuid(), 'q', '{1}', '1 hour')")
+    assert waiting(db) == 1
+
+
+def test_a_connection_that_goes_silent_is_replaced(postgres, db, url, kafka, topic, start_relay):
+    with Proxy(postgres.port) as proxy:
+        start_relay(url=proxy.front(url))
+        fill(db, topic, 100)
+        wait_drained(db)
+        proxy.silence()
+        fill(db, topic, 100, start=100)
+        wait_drained(db)
+    assert_complete(kafka, topic, 200)
+
+
+def test_a_relay_frozen_in_mid_fetch_does_not_block_ddl_for_long(db, url, connect):
+    """The frozen relay is played by a connection that asks for a large page and never reads it."""
+    db.execute(
+        "INSERT INTO relay.outbox (queue, payload_bytes) SELECT 'q', repeat('x', 900000)::bytea FROM generate_series(1, 40)"
+    )  # noqa: E501
+    me = one(db, "SELECT me FROM relay.heartbeat(NULL, 'test', '{*}', '1 hour', true, '{}', '{}')")
+    frozen = connect()
+    arguments = f"'{me}', '{{q}}', '{{0}}', '{{-1}}', '{{40}}', '{{}}', '{{}}', 40, 99999999, '1:1:', '{{}}', '{{}}', 0"
+    frozen.pgconn.send_query(f"SELECT * FROM relay.fetch({arguments})".encode())
+    is_stuck = "SELECT count(*) FROM pg_stat_activity WHERE pid = %s AND wait_event = 'ClientWrite'"
+    wait_for(lambda: one(db, is_stuck, frozen.info.backend_pid))
+    db.execute("SET lock_timeout = '40s'; ALTER TABLE relay.outbox ADD COLUMN extra int")
+    assert one(db, is_stuck, frozen.info.backend_pid) == 0

@@ -1,0 +1,100 @@
+"""A large backlog costs no memory, and the plans hold whatever the statistics say."""
+
+import pytest
+from helpers import assert_complete, fill, one, payloads, send, wait_drained
+
+from stack.process import wait_for
+
+
+def test_a_million_messages_wait_and_then_drain_in_bounded_memory(db, kafka, topic, start_relay):
+    """They wait behind a missing topic, then behind a bad key, while other messages flow."""
+    late = f"{topic}-late"
+    db.execute("SELECT relay.send(%s, payload_bytes => %s, key => 'k0')", [late, b" " * 999_000])
+    fill(db, late, 1_000_000, keys=1)
+    daemon = start_relay({"queue": "*", "retry": {"initial": "100ms", "max": "1s"}})
+    fault = "SELECT fault::text FROM relay.outbox WHERE due_at IS NOT NULL"
+    wait_for(lambda: db.execute(fault).fetchall() == [("topic",)])
+    send(db, topic, "flows")
+    wait_for(lambda: payloads(kafka, topic) == ["flows"])
+
+    kafka.create_topic(late, config={"max.message.bytes": "990000"})
+    wait_for(lambda: db.execute(fault).fetchall() == [("message",)])
+    send(db, late, 1_000_000, "other")
+    wait_for(lambda: kafka.count(late) == 1)
+
+    db.execute("DELETE FROM relay.outbox WHERE due_at IS NOT NULL")
+    wait_for(lambda: kafka.count(late) > 1_000_000, timeout=120, every=0.5)
+    wait_drained(db)
+    assert daemon.peak_mib() < 100
+    assert_complete(kafka, late, 1_000_001)
+
+
+def test_large_messages_drain_in_bounded_memory(db, kafka, topic, start_relay):
+    db.execute(
+        "INSERT INTO relay.outbox (queue, key, payload_bytes) "
+        "SELECT %s, n, repeat('x', 500000)::bytea FROM generate_series(1, 500) n",
+        [topic],
+    )
+    daemon = start_relay(kafka={"compression.type": "lz4"})
+    wait_drained(db)
+    assert kafka.count(topic) == 500
+    assert daemon.peak_mib() < 130
+
+
+def rows_read(db, statement, *parameters):
+    """How many rows and index entries of the outbox a statement reads: a measure of work that needs no clock."""
+    counter = (
+        "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class "
+        "WHERE relnamespace = 'relay'::regnamespace AND relkind IN ('r', 'i')"
+    )
+    with db.transaction():
+        before = one(db, counter)
+        db.execute(statement, parameters or None)
+        return one(db, counter) - before
+
+
+@pytest.mark.parametrize("statistics", ["none", "stale", "fresh"])
+def test_each_operation_reads_only_its_own_rows(db, statistics):
+    db.execute("ALTER TABLE relay.outbox SET (autovacuum_enabled = false); SELECT relay.create_queue('pull')")
+    me = one(db, "SELECT me FROM relay.heartbeat(NULL, 'test', '{*}', '1 hour', true, '{}', '{}')")
+    lanes = 2**60 - 1
+    operations = [
+        f"SELECT relay.fetch('{me}', '{{push}}', '{{0}}', '{{{lanes}}}', '{{10}}', '{{}}', '{{}}', 10, 9999, '1:1:', '{{}}', '{{}}', 0)",  # noqa: E501
+        f"SELECT relay.fetch_retries('{{push}}', '{{{lanes}}}', 10, 9999)",
+        f"SELECT relay.settle('{me}', 'push', '{{5,6,7,9000}}', '1 hour')",
+        f"SELECT relay.fail('{me}', 'push', '{{8000}}', '{{message}}', '{{bad}}', '1s', '1s', NULL)",
+        "SELECT relay.cleared('{push}', '{7000}')",
+        "SELECT relay.discover('{push}', false, '1s')",
+        "SELECT relay.promote_all('{push}')",
+        "SELECT relay.cancel(gen_random_uuid()), relay.cancel(queue => 'pull', key => 'absent')",
+        "SELECT relay.renew(lease_token), relay.ack(lease_token) FROM relay.receive('pull', 3)",
+        "SELECT relay.nack(lease_token) FROM relay.receive('pull', 3)",
+    ]
+    if statistics == "stale":
+        db.execute("VACUUM ANALYZE")
+    for _ in range(6):  # plans are cached while the outbox is nearly empty
+        send(db, "pull", key="warm")
+        for operation in operations:
+            db.execute(operation)
+    fill(db, "push", 10_000)
+    fill(db, "pull", 10_000, keys=10_000)
+    db.execute(
+        "INSERT INTO relay.outbox (queue, key, payload, deliver_at) "
+        "SELECT queue, n, '1', now() + '1 day' FROM unnest('{push,pull}'::text[]) queue, generate_series(1, 5000) n"
+    )
+    if statistics == "fresh":
+        db.execute("ANALYZE")
+    work = {operation: rows_read(db, operation) for operation in operations}
+    assert {operation: read for operation, read in work.items() if read > 300} == {}
+
+
+def test_receive_does_not_walk_over_a_hot_key_or_what_an_old_snapshot_keeps(db, connect):
+    db.execute("SELECT relay.create_queue('q', lease => '1 hour')")
+    report = connect()
+    report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    fill(db, "q", 5000, keys=1)
+    fill(db, "q", 5000, keys=0)
+    for _ in range(5):
+        db.execute("SELECT relay.ack(array_agg(lease_token)) FROM relay.receive('q', 1000) WHERE key IS NULL")
+    fill(db, "q", 5000, keys=0)
+    wait_for(lambda: rows_read(db, "SELECT relay.ack(lease_token) FROM relay.receive('q')") < 100, timeout=20)

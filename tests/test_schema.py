@@ -1,0 +1,143 @@
+"""Installing the schema, and what the outbox accepts."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+from helpers import cli, in_thread, one, rows, send, states, wait_blocked, waiting
+from psycopg.types.json import Json, Jsonb
+
+from stack import tools
+from stack.postgres import sql
+
+
+def test_migrate_is_safe_to_repeat_and_to_run_at_once(new_database):
+    url = new_database(migrated=False)
+    with ThreadPoolExecutor(3) as pool:
+        said = sorted(pool.map(lambda _: cli("migrate", url=url), range(3)))
+    assert ["is now at" in text for text in said] == [True, False, False]
+    sql(url, "SELECT relay.send('q', '1')")
+    assert "up to date" in cli("migrate", url=url)
+    assert sql(url, "SELECT payload FROM relay.messages") == [(1,)]
+
+
+def test_the_printed_script_gives_the_same_schema(postgres, new_database, url):
+    scripted = new_database(migrated=False)
+    tools.run(postgres.bin / "psql", scripted, "-1", "-v", "ON_ERROR_STOP=1", input=cli("migrate", "--sql"))
+
+    def dump(of):
+        return [line for line in postgres.tool("pg_dump", "-s", of).splitlines() if "restrict " not in line]
+
+    assert dump(scripted) == dump(url)
+
+
+def test_replacing_the_functions_keeps_the_messages(db):
+    send(db, "q")
+    db.execute(cli("migrate", "--sql", "--from", 1))
+    assert states(db) == {"ready": 1}
+
+
+def test_run_names_the_version_found_the_version_needed_and_the_fix(new_database):
+    settings = {"RELAY_KAFKA_BOOTSTRAP_SERVERS": "127.0.0.1:1", "RELAY_QUEUES": "*", "code": 3}
+    said = cli("run", url=new_database(migrated=False), **settings)
+    assert "version 0 (not installed) and this release needs version 1: run `relay migrate`" in said
+    newer = new_database()
+    sql(newer, "INSERT INTO relay.migrations VALUES (9)")
+    for command in ("run", "migrate"):
+        assert "version 9 and this release needs version 1: upgrade" in cli(command, url=newer, **settings)
+
+
+@pytest.mark.parametrize(
+    ("columns", "values", "cause"),
+    [
+        ("queue", "'q'", "exactly one"),
+        ("queue, payload, payload_bytes", "'q', '1', 'x'", "exactly one"),
+        ("queue, key, payload, tombstone", "'q', 'k', '1', true", "exactly one"),
+        ("queue, tombstone", "'q', true", "needs a key"),
+        ("queue, payload_bytes", "'q', repeat('x', 1000001)::bytea", "1000001 bytes, over the limit of 1000000"),
+        ("queue, payload, headers", "'q', '1', json_build_object('h', repeat('x', 1000000))", "too large"),
+        ("queue, payload, key", "'q', '1', repeat('é', 513)", "1026 bytes"),
+        ("queue, payload, headers", """'q', '1', '{"a": {"b": 1}}'""", "nested"),
+        ("queue, payload, headers", """'q', '1', '{"a": []}'""", "nested"),
+        ("queue, payload, headers", "'q', '1', '[1]'", "not a JSON array"),
+        ("queue, payload", """'q', '"\\u0000"'""", "Unicode escape"),
+        ("queue, payload, tombstone", """'q', '1e999999', NULL""", "overflows"),
+        ("queue, payload", "'', '1'", "is empty"),
+        ("queue, payload", "NULL, '1'", "is empty"),
+        ("queue, payload", "repeat('q', 250), '1'", "is 250"),
+        ("queue, payload, deliver_at", "'q', '1', 'infinity'", "never be due"),
+    ],
+)
+def test_refused_at_insert(db, columns, values, cause):
+    with pytest.raises(psycopg.DataError, match=cause):
+        db.execute(f"INSERT INTO relay.outbox ({columns}) VALUES ({values})")
+
+
+def test_an_edit_is_checked_like_an_insert(db):
+    send(db, "q")
+    with pytest.raises(psycopg.DataError, match="exactly one"):
+        db.execute("UPDATE relay.outbox SET payload = NULL")
+
+
+def test_the_nulls_that_an_orm_writes_mean_not_given(db):
+    db.execute(
+        "INSERT INTO relay.outbox (queue, payload, headers, id, tombstone) VALUES ('q', '1', 'null', NULL, NULL)"
+    )
+    assert rows(db, "SELECT headers, id IS NULL, tombstone FROM relay.messages") == [(None, False, False)]
+
+
+def test_the_size_limit_can_be_raised_to_16_mib(db):
+    db.execute("SELECT relay.set_max_message_bytes(2000000)")
+    db.execute("SELECT relay.send('q', payload_bytes => %s)", [b"x" * 2_000_000])
+    with pytest.raises(psycopg.DataError, match="limit of 2000000"):
+        db.execute("SELECT relay.send('q', payload_bytes => %s)", [b"x" * 2_000_001])
+    with pytest.raises(psycopg.DataError, match="to 16777216"):
+        db.execute("SELECT relay.set_max_message_bytes(16777217)")
+
+
+def test_send_takes_each_form_of_json_without_a_cast(db):
+    for argument in (
+        """'{"a": 1}'""",
+        """'{"a": 1}'::text""",
+        "json_build_object('a', 1)",
+        "jsonb_build_object('a', 1)",
+    ):
+        db.execute(f"SELECT relay.send('q', {argument}, key => 'k')")
+    for value in (json.dumps({"a": 1}), Json({"a": 1}), Jsonb({"a": 1})):
+        db.execute("SELECT relay.send(%s, %s)", ["q", value])
+    assert rows(db, "SELECT payload FROM relay.messages") == [({"a": 1},)] * 7
+
+
+def test_cancel_removes_only_what_is_still_scheduled(db):
+    later = "SELECT relay.send('q', '1', key => %s, deliver_at => now() + '1 hour')"
+    first, _, _ = (one(db, later, key) for key in ("a", "b", "b"))
+    due = send(db, "q", key="b")
+    assert states(db) == {"scheduled": 3, "ready": 1}
+    assert one(db, "SELECT relay.cancel(id => %s)", due) == 0
+    assert one(db, "SELECT relay.cancel(id => %s, queue => 'other')", first) == 0
+    assert one(db, "SELECT relay.cancel(id => %s)", first) == 1
+    assert one(db, "SELECT relay.cancel(queue => 'q', key => 'b')") == 2
+    assert rows(db, "SELECT id FROM relay.outbox") == [(due,)]
+    with pytest.raises(psycopg.DataError, match="both a queue and a key"):
+        db.execute("SELECT relay.cancel(queue => 'q')")
+
+
+def test_cancel_does_not_count_a_message_that_was_promoted_first(db, connect):
+    id = one(db, "SELECT relay.send('q', '1', deliver_at => clock_timestamp() + '20 ms')")
+    db.execute("SELECT pg_sleep(0.03)")
+    promoter, canceller = connect(), connect()
+    assert one(promoter, "SELECT relay.promote('q', 10)") == 1
+    cancelling = in_thread(one, canceller, "SELECT relay.cancel(%s)", id)
+    wait_blocked(db, canceller)
+    promoter.commit()
+    assert cancelling.result() == 0
+    assert waiting(db) == 1
+
+
+def test_backoff_doubles_with_jitter_up_to_the_maximum(db):
+    statement = "SELECT min(s), max(s) FROM (SELECT date_part('epoch', relay.backoff(%s, '1s', '1 min')) s FROM generate_series(1, 300)) x"  # noqa: E501
+    for attempts, top in ((1, 1), (2, 2), (5, 16), (7, 60), (10**9, 60)):
+        [(low, high)] = rows(db, statement, attempts)
+        assert 0.75 * top <= low < 0.8 * top
+        assert 0.95 * top < high <= top

@@ -1,0 +1,227 @@
+"""relay.Worker."""
+
+import asyncio
+import sys
+import threading
+import time
+from contextlib import suppress
+from random import Random
+
+import psycopg
+import pytest
+from helpers import fill, one, rows, running, send, states, wait_drained, wait_states, waiting
+
+import relay
+from relay import testing
+from stack.process import Program, wait_for
+
+RECORD = "INSERT INTO effects (key, number) VALUES (%s, %s)"
+ONCE_AND_IN_ORDER = """
+SELECT count(*), count(DISTINCT number), bool_and(rises)
+FROM (SELECT number, number > lag(number) OVER (PARTITION BY key ORDER BY step) AS rises FROM effects) e
+"""
+PROGRAM = f"""
+import sys, time, relay
+worker = relay.Worker(sys.argv[1], concurrency=2)
+@worker.handler("q")
+def handle(tx, message):
+    tx.execute({RECORD!r}, [message.key, message.payload])
+    if message.key == "slow":
+        print("started", flush=True)
+        time.sleep(1)
+worker.run()
+"""
+
+
+@pytest.fixture(autouse=True)
+def schema(db):
+    db.execute("CREATE TABLE effects (step serial, key text, number int)")
+    db.execute("SELECT relay.create_queue('q', lease => '1 s', retry_initial => '10 ms', retry_max => '50 ms')")
+
+
+@pytest.fixture
+def worker(url):
+    return relay.Worker(url, concurrency=4)
+
+
+def test_a_failure_rolls_back_only_that_message_and_is_retried(db, worker, caplog):
+    @worker.handler("q")
+    def handle(tx, message):
+        tx.execute(RECORD, [message.key, message.payload])
+        if message.payload % 400 == 399 and message.attempts < 3:
+            raise ValueError(f"secret\0\ud800 {message.payload}")
+
+    fill(db, "q", 2000, keys=500)
+    with running(worker):
+        wait_drained(db)
+    assert rows(db, ONCE_AND_IN_ORDER) == [(2000, 2000, True)]
+    failed = rows(
+        db, "SELECT attempts, last_error FROM relay.messages WHERE last_error LIKE 'Value%%' ORDER BY payload"
+    )
+    assert failed == [(3, f"ValueError: secret? {n}") for n in range(399, 2000, 400)]
+    assert "ValueError at" in caplog.text
+    assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("batch", [1, 200])
+def test_quick_messages_share_transactions_unless_told_not_to(db, worker, batch):
+    worker.handler("q", batch=batch)(lambda tx, message: tx.execute(RECORD, [None, message.payload]))
+    fill(db, "q", 500, keys=0)
+    with running(worker):
+        wait_drained(db)
+    assert (one(db, "SELECT count(DISTINCT xmin::text) FROM effects") == 500) == (batch == 1)
+
+
+@pytest.mark.parametrize("sin", ["swallows an error", "rolls back", "raises Rollback", "returns a coroutine"])
+def test_a_handler_whose_work_was_undone_is_not_acked(db, worker, sin):
+    @worker.handler("q")
+    def handle(tx, message):
+        tx.execute(RECORD, [None, 1])
+        if sin == "raises Rollback":
+            raise psycopg.Rollback
+        with suppress(psycopg.Error):
+            tx.execute({"swallows an error": "SELECT 1 / 0", "rolls back": "ROLLBACK"}.get(sin, "SELECT 1"))
+        return asyncio.sleep(0) if sin == "returns a coroutine" else None
+
+    send(db, "q")
+    with pytest.raises((psycopg.Error, psycopg.Rollback, relay.TransactionError, TypeError)):
+        testing.drain(worker)
+    assert (states(db), one(db, "SELECT count(*) FROM effects")) == ({"retrying": 1}, 0)
+
+
+def test_concurrency_is_reached_and_bounded(db, worker):
+    together, inside, most = threading.Barrier(4, timeout=20), set(), []
+
+    @worker.handler("q")
+    def handle(tx, message):
+        inside.add(message.id)
+        together.wait()
+        most.append(len(inside))
+        time.sleep(0.05)
+        inside.remove(message.id)
+
+    fill(db, "q", 12)
+    with running(worker):
+        wait_drained(db)
+    assert (len(most), max(most)) == (12, 4)
+
+
+@pytest.mark.parametrize("kind", ["transactional", "long", "long and async"])
+def test_a_handler_that_outlasts_its_lease_keeps_its_message(db, worker, kind):
+    calls = []
+
+    def transactional(tx, message):
+        calls.append(message.attempts)
+        time.sleep(2.5)
+        tx.execute(RECORD, [None, 1])
+
+    def long(message):
+        calls.append(message.attempts)
+        time.sleep(2.5)
+        with message.ack() as tx:
+            tx.execute(RECORD, [None, 1])
+
+    async def long_and_async(message):
+        calls.append(message.attempts)
+        await asyncio.sleep(2.5)
+        async with message.ack() as tx:
+            await tx.execute(RECORD, [None, 1])
+
+    worker.handler("q", transactional=kind == "transactional")(locals()[kind.replace(" ", "_")])
+    send(db, "q")
+    with running(worker):
+        wait_states(db, delivered=1)
+    assert (calls, one(db, "SELECT count(*) FROM effects")) == ([1], 1)
+
+
+def test_a_long_handler_that_lost_its_message_rolls_back(db, worker):
+    @worker.handler("q", transactional=False)
+    def handle(message):
+        db.execute("SELECT relay.ack(%s)", [message.lease_token])
+        with message.ack() as tx:
+            tx.execute(RECORD, [None, 1])
+
+    send(db, "q")
+    with pytest.raises(relay.LeaseLostError):
+        testing.drain(worker)
+    assert one(db, "SELECT count(*) FROM effects") == 0
+
+
+def test_arun_uses_the_applications_event_loop(db, worker):
+    async def application():
+        got = asyncio.Queue()
+
+        @worker.handler("q")
+        async def handle(tx, message):
+            await relay.asend(tx, "out", message.payload + 1)
+            await got.put(asyncio.get_running_loop())
+
+        task = asyncio.create_task(worker.arun())
+        send(db, "q", 1)
+        assert await got.get() is asyncio.get_running_loop()
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(application())
+    assert rows(db, "SELECT queue, payload FROM relay.outbox") == [("out", 2)]
+
+
+def test_it_reconnects(db, worker):
+    worker.handler("q")(lambda tx, message: tx.execute(RECORD, [message.key, message.payload]))
+    others = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"  # noqa: E501
+    with running(worker):
+        for start in (0, 100, 200):
+            fill(db, "q", 100, keys=10, start=start)
+            db.execute(others)
+            wait_drained(db)
+    assert rows(db, ONCE_AND_IN_ORDER) == [(300, 300, True)]
+
+
+def test_mistakes_are_named_at_the_start(url, worker, new_database):
+    with pytest.raises(relay.ConfigError, match="no handler"):
+        worker.run()
+    worker.handler("undeclared")(print)
+    with pytest.raises(relay.ConfigError, match=r"relay.create_queue\('undeclared'\)"):
+        worker.run()
+    bare = relay.Worker(new_database(migrated=False))
+    bare.handler("q")(print)
+    with pytest.raises(relay.SchemaError, match="relay migrate"):
+        bare.run()
+
+
+def test_sigterm_lets_a_handler_finish(db, url):
+    send(db, "q", 1, "slow")
+    send(db, "q", 2, "slow")
+    with Program(sys.executable, "-c", PROGRAM, url) as program:
+        wait_for(lambda: "started" in program.log)
+        assert program.stop() == 0
+    assert states(db) == {"delivered": 1, "ready": 1}
+
+
+@pytest.mark.timeout(400)
+def test_eight_workers_killed_at_random(db, url, stack):
+    fill(db, "q", 100_000, keys=2000)
+    programs = [stack.enter_context(Program(sys.executable, "-c", PROGRAM, url)) for _ in range(8)]
+    random, kills = Random(1), 0
+    while waiting(db):
+        time.sleep(random.uniform(0.5, 2))
+        victim = random.choice(programs)
+        assert victim.is_running, victim.log
+        victim.kill()
+        victim.start()
+        kills += 1
+    assert rows(db, ONCE_AND_IN_ORDER) == [(100_000, 100_000, True)]
+    assert one(db, "SELECT count(*) FROM relay.messages WHERE attempts > 1") > 0, f"{kills} kills hit no lease"
+
+
+def test_the_assertion_helpers_fail_when_they_should(connect):
+    tx = connect()
+    relay.send(tx, "q", {"a": 1.5}, key=7)
+    relay.send(tx, "q", b"\xff")
+    testing.assert_sent(tx, "q", {"a": 1.5}, key=7)
+    testing.assert_sent(tx, "q", b"\xff")
+    with pytest.raises(AssertionError, match="found 0 among 2 sent\n  key='7'"):
+        testing.assert_sent(tx, "q", {"a": 2})
+    with pytest.raises(AssertionError, match="expected 0"):
+        testing.assert_not_sent(tx, "q", key=7)
