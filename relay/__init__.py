@@ -8,12 +8,13 @@ from relay.errors import ConfigError, LeaseLostError, MessageError, RelayError, 
 from relay.message import Message, Outgoing
 
 if TYPE_CHECKING:
-    from relay.receivers.inbox import Inbox
+    from relay.receivers.inbox import Inbox, InboxMessage
     from relay.receivers.worker import LeasedMessage, Worker
 
 __all__ = [
     "ConfigError",
     "Inbox",
+    "InboxMessage",
     "LeaseLostError",
     "LeasedMessage",
     "Message",
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so an application that only sends imports no driver that it did not choose.
-_LAZY = {"Inbox": "inbox", "LeasedMessage": "worker", "Worker": "worker"}
+_LAZY = {"Inbox": "inbox", "InboxMessage": "inbox", "LeasedMessage": "worker", "Worker": "worker"}
 
 if not TYPE_CHECKING:
 

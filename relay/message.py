@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, Self
 from uuid import UUID
 
 from relay.errors import MessageError
@@ -65,6 +65,13 @@ class Message:
     value: bytes | None = field(repr=False)
     headers: dict[str, Any] = field(repr=False)
     attempts: int
+
+    def fresh(self) -> Self:
+        """A copy for one call of a handler, which may change it and then be called again."""
+        copy = object.__new__(type(self))
+        copy.__dict__ = self.__dict__ | {"headers": dict(self.headers)}
+        copy.__dict__.pop("payload", None)
+        return copy
 
     @property
     def tombstone(self) -> bool:

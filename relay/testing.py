@@ -57,7 +57,8 @@ def drain(worker: "Worker", *, scheduled: bool = False) -> int:
     try:
         for queue, runner in worker._runners.items() if scheduled else ():
             with worker._database.transaction(runner.is_async) as transaction:
-                transaction.query("make_due", queue=queue)
+                for (seq,) in transaction.query("scheduled", queue=queue):
+                    transaction.query("make_due", queue=queue, seq=seq)
         while handled > before:
             before = handled
             for queue, runner in worker._runners.items():

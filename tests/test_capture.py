@@ -70,7 +70,29 @@ def test_quoted_names_composite_keys_and_partitions(db, url):
     for target in (name, "east"):
         with pytest.raises(psycopg.Error, match="TRUNCATE would remove"):
             db.execute(f"TRUNCATE {target}")
-    assert "a partition is new" in cli("status", url=url, code=1)
+    assert "its partitions changed" in cli("status", url=url, code=1)
+    capture(db, name, [column])
+    assert "its partitions changed" not in cli("status", url=url, code=1)
+    db.execute(f"ALTER TABLE {name} DETACH PARTITION east; TRUNCATE east")
+    assert "its partitions changed" in cli("status", url=url, code=1)
+
+
+def test_a_lasting_snapshot_does_not_send_a_row_that_another_deleted(db, connect):
+    db.execute("INSERT INTO t VALUES (1, 'old'), (2, 'old')")
+    capture(db)
+    writer = connect()
+    writer.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    db.execute("DELETE FROM t")
+    writer.execute("SAVEPOINT s; INSERT INTO t VALUES (1, 'new'), (2, 'new'); DELETE FROM t WHERE id = 2 AND a = 'new'")
+    writer.commit()
+    assert replica(db) == {"1": {"a": "new"}}
+
+
+def test_keys_that_are_equal_but_spelt_differently(db):
+    db.execute("CREATE TABLE n (id numeric PRIMARY KEY, a text)")
+    capture(db, "n")
+    db.execute("INSERT INTO n VALUES (1.0, 'x'); UPDATE n SET id = 1.00")
+    assert replica(db) == {"1.00": {"a": "x"}}
 
 
 def test_alter_table_is_either_harmless_or_refused(db, url):

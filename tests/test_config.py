@@ -68,6 +68,8 @@ def test_a_file_as_editors_save_it(read, saved):
         ("9092", "9092\n  queue.buffering.max.ms: 5", "cannot be changed"),
         ("9092", "9092\n  sasl.pasword: hunter2", "kafka.sasl.pasword: unknown property. Did you mean 'sasl.password'"),
         ("9092", "9092\n  compression.type: zip", "kafka.compression.type: Invalid value"),
+        ("9092", "9092\n  batch.size: 1MB", "not a whole number"),
+        ("9092", "9092\n  sasl.password.file: /x", "needs sasl.username"),
         ("bootstrap.servers", "bootstrap_servers", "Did you mean 'bootstrap.servers'"),
         ("routes:", "lease: 10ms\nroutes:", "from 1s to 1h"),
         ("routes:", "http: 9464\nroutes:", "write host:port"),

@@ -5,11 +5,10 @@ from datetime import timedelta
 
 import psycopg
 import pytest
-from confluent_kafka import ConsumerGroupTopicPartitions, Producer
+from confluent_kafka import Producer
 from helpers import in_thread, one, rows, running, states, wait_blocked, wait_drained
 
 import relay
-from runs.examples import wait_consumed
 from stack.process import wait_for
 
 
@@ -72,8 +71,7 @@ def effects(db):
 
 
 def committed(kafka, group):
-    [offsets] = kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)]).values()
-    return {place.partition: place.offset for place in offsets.result().topic_partitions}
+    return {partition: offset for (_, partition), offset in kafka.committed(group).items()}
 
 
 def test_duplicates_are_skipped_and_replies_commit_with_the_effect(db, kafka, topic, produce, new_inbox):
@@ -86,7 +84,7 @@ def test_duplicates_are_skipped_and_replies_commit_with_the_effect(db, kafka, to
 
     produce(*range(1000), 5, 5, *range(900, 1100), 1099)
     with running(inbox):
-        wait_consumed(kafka, topic, topic)
+        kafka.wait_consumed(topic, topic)
     assert (effects(db), states(db)) == (list(range(1100)), {"ready": 1100})
     assert one(db, "SELECT count(DISTINCT xmin::text) FROM effects") < 500
     assert one(db, "SELECT min(expires_at) > now() + '399 days' FROM relay.seen")
@@ -105,7 +103,7 @@ def test_dedupe_and_version(db, kafka, topic, produce, new_inbox):
     ]
     produce(*({"key": key, "value": value, "headers": {"request": r, "v": str(v)}} for r, key, v, value in events))
     with running(inbox):
-        wait_consumed(kafka, topic, topic)
+        kafka.wait_consumed(topic, topic)
     assert effects(db) == [1, 4, None]
 
 
@@ -120,7 +118,7 @@ def test_a_failing_message_holds_only_its_partition_and_is_never_skipped(db, kaf
         produce(-1, partition=1)
         wait_for(lambda: committed(kafka, topic) == {0: 700, 1: 1})
         db.execute("ALTER TABLE effects DROP CONSTRAINT picky")
-        wait_consumed(kafka, topic, topic)
+        kafka.wait_consumed(topic, topic)
     assert effects(db) == [*range(700), -1, *range(700, 3100)]
 
 
@@ -136,23 +134,25 @@ def test_a_missing_id_is_a_clear_error_and_is_not_skipped(db, kafka, topic, prod
 
 def test_other_producers_records(kafka, topic, produce, new_inbox):
     inbox, got = new_inbox(), []
-    inbox.handler(topic, dedupe=lambda m: m.record.offset())(lambda tx, m: got.append((m.key, m.value, m.headers)))
+    inbox.handler(topic, dedupe=lambda m: m.offset)(lambda tx, m: got.append((m.key, m.value, m.headers)))
     produce({}, {"key": b"\xff\0", "value": b"\xfe", "headers": [("a", None), ("b", "1"), ("b", "2"), ("c", b"\xff")]})
     with running(inbox):
-        wait_consumed(kafka, topic, topic)
+        kafka.wait_consumed(topic, topic)
     assert got == [(None, None, {}), ("\\xff\\x00", b"\xfe", {"a": None, "b": "2", "c": "\\xff"})]
 
 
 def test_a_retry_queue_takes_a_failing_message_and_it_takes_effect_once(db, kafka, topic, produce, new_inbox):
     db.execute("ALTER TABLE effects ADD CONSTRAINT picky CHECK (value NOT IN ('1', 'null'))")
     inbox = new_inbox()
-    inbox.handler(topic, retry_queue="later", max_attempts=2)(record)
+    inbox.handler(topic, retry_queue="later", max_attempts=2, version=lambda m: m.offset)(record)
     with pytest.raises(relay.ConfigError, match="create_queue"):
         inbox.run()
     db.execute("SELECT relay.create_queue('later', retry_initial => '50 ms', retry_max => '50 ms')")
-    produce(0, 1, 1, {"headers": {"id": "null"}}, 2)
+    produce(
+        *({"key": str(value), "value": value, "headers": {"id": str(value)}} for value in ("0", "1", "1", None, "2"))
+    )
     with running(inbox):
-        wait_consumed(kafka, topic, topic)
+        kafka.wait_consumed(topic, topic)
         assert (effects(db), one(db, "SELECT count(*) FROM relay.outbox")) == ([0, 2], 3)
         db.execute("ALTER TABLE effects DROP CONSTRAINT picky")
         wait_drained(db)
@@ -181,6 +181,6 @@ def test_rebalances_lose_nothing_even_while_a_partition_is_held(db, kafka, topic
             db.execute("ALTER TABLE effects DROP CONSTRAINT picky")
             produce_to_all(3000, 9000)
         produce_to_all(9000, 12_000)
-        wait_consumed(kafka, topic, topic)
+        kafka.wait_consumed(topic, topic)
     for partition in range(3):
         assert [n for n in effects(db) if n % 3 == partition] == list(range(partition, 12_000, 3))

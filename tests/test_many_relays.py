@@ -112,3 +112,23 @@ def test_a_relay_frozen_in_mid_fetch_does_not_block_ddl_for_long(db, url, connec
     wait_for(lambda: one(db, is_stuck, frozen.info.backend_pid))
     db.execute("SET lock_timeout = '40s'; ALTER TABLE relay.outbox ADD COLUMN extra int")
     assert one(db, is_stuck, frozen.info.backend_pid) == 0
+
+
+def test_a_row_that_an_application_has_locked_does_not_hold_up_a_handover(connect, db, topic, start_relay):
+    send(db, topic)
+    connect().execute("DELETE FROM relay.outbox")
+    start_relay()
+    fill(db, topic, 10)
+    wait_drained(db, left=1)
+    start_relay()
+    wait_for(lambda: shares(db, topic) == [30, 30])
+
+
+def test_a_long_table_lock_does_not_pile_up_connections(connect, db, topic, start_relay):
+    daemon = start_relay()
+    connect().execute("LOCK relay.history")
+    wait_for(lambda: "lock timeout" in daemon.log)
+    assert (
+        one(db, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'")
+        <= 1
+    )

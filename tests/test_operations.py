@@ -14,6 +14,7 @@ from helpers import (
     assert_complete,
     cli,
     fill,
+    in_thread,
     kafka_proxy,
     one,
     payloads,
@@ -119,7 +120,7 @@ def test_an_erasure(db, topic, start_relay, relay_cli):
     db.execute("SELECT relay.create_queue('pull')")
     for queue in ("unrouted", "pull", "pull", "dead"):
         send(db, queue, key="k1")
-    db.execute("SELECT relay.receive('pull'), relay.send('q', '0', 'k1', deliver_at => now() + '1 day')")
+    db.execute("SELECT relay.receive('pull'); SELECT relay.send('q', '0', 'k1', deliver_at => now() + '1 day')")
     relay_cli("discard", "--queue", "dead", "--yes")
     assert "select some messages" in relay_cli("purge", "--yes", code=2)
     assert json.loads(relay_cli("purge", "--key", "k1", "--json")) == {"action": "purge", "count": 255, "dry_run": True}
@@ -165,7 +166,7 @@ def test_pause_and_resume(db, kafka, topic, start_relay, relay_cli):
 def test_status_counts_and_names_an_old_transaction(db, connect, relay_cli):
     db.execute("SELECT relay.create_queue('q')")
     fill(db, "q", 5, keys=2)
-    db.execute("SELECT relay.send('q', '0', deliver_at => now() + '1 day'), relay.receive('q')")
+    db.execute("SELECT relay.send('q', '0', deliver_at => now() + '1 day'); SELECT relay.receive('q')")
     [queue] = json.loads(relay_cli("status", "--json"))["queues"]
     assert queue["counts"] == {"leased": 1, "blocked": 2, "ready": 2, "scheduled": 1, "retrying": 0, "dead": 0}
     assert queue["oldest_due_seconds"] > 0
@@ -182,7 +183,7 @@ def test_a_large_backlog_is_estimated(db):
 
 def in_terminal(url, *arguments, until, answer=b""):
     ours, theirs = pty.openpty()
-    environment = os.environ | {"RELAY_DATABASE_URL": url, "TERM": "xterm"}
+    environment = os.environ | {"RELAY_DATABASE_URL": url, "TERM": "xterm", "COLUMNS": "200"}
     process = subprocess.Popen(
         [sys.executable, "-m", "relay", *arguments], stdin=theirs, stdout=theirs, stderr=theirs, env=environment
     )
@@ -234,7 +235,8 @@ def test_each_role_has_the_least_that_it_needs(postgres, new_database, kafka, to
         f"SELECT relay.send('{topic}', '1'), relay.send('pull', '1'::jsonb, 'k')": "send receive admin",
         "INSERT INTO relay.outbox (queue, payload) VALUES ('pull', '1')": "send receive admin",
         "INSERT INTO relay.outbox (queue, payload, stage) VALUES ('pull', '1', 'dead')": "",
-        "SELECT relay.cancel(gen_random_uuid()), relay.first_seen('s', 1), relay.is_newer('s', 'k', 1)": "send receive admin",
+        "SELECT relay.cancel(gen_random_uuid()), relay.first_seen('s', 1)": "send receive admin",
+        "SELECT relay.is_newer('s', 'k', 1)": "receive admin",
         "SELECT relay.renew(lease_token), relay.ack(lease_token) FROM relay.receive('pull')": "receive admin",
         "SELECT * FROM relay.messages": "admin",
         "SELECT payload FROM relay.outbox": "admin",
@@ -263,3 +265,17 @@ def test_each_role_has_the_least_that_it_needs(postgres, new_database, kafka, to
     assert kafka.count(topic) == 3
     public = "SELECT proname FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND (has_function_privilege(%s, oid, 'EXECUTE') OR prosecdef AND proconfig::text NOT LIKE '%%search_path%%')"  # noqa: E501
     assert sql(url, public, [role["none"]]) == []
+
+
+def test_a_purge_catches_a_message_that_changes_state_under_it(db, connect, relay_cli):
+    db.execute("SELECT relay.create_queue('q', max_attempts => 1)")
+    db.execute("SELECT relay.send('q', '1', 'k', deliver_at => '-infinity')")
+    assert "ready" in relay_cli("list")
+    token, receiver = one(db, "SELECT lease_token FROM relay.receive('q')"), connect()
+    receiver.execute("SELECT relay.nack(%s)", [token])
+    purging = in_thread(relay_cli, "purge", "--key", "k", "--yes")
+    wait_for(lambda: one(db, "SELECT count(*) FROM pg_locks WHERE NOT granted"))
+    send(db, "q", "sent after the command began", "k")
+    receiver.commit()
+    assert "Purged 1 message" in purging.result()
+    assert states(db) == {"ready": 1}

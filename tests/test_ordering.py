@@ -173,3 +173,18 @@ def test_floors_notice_a_database_that_went_back():
     floors = Floors()
     floors.advance("10:10:", last_seq=100, next_xid=10)
     assert [floors.follows(*now) for now in ((100, 10), (99, 10), (100, 9))] == [True, False, False]
+
+
+def test_a_probe_that_stalls_on_another_partition_lifts_no_hold_without_a_rewind():
+    backlog = Backlog(lambda key, count: 1, batch_limit=100, overhead=0)
+    backlog.partitions = 2
+    keyless, keyed = ((seq, key, b"", b"", [], 1, 0.0) for seq, key in ((1, None), (2, b"k")))
+    backlog.admit([keyless], [], 1, 9)
+    [batch] = backlog.take(lambda _: True)
+    backlog.land(batch, Failure("partition", "offline"))
+    backlog.forget([1])
+    backlog.admit([keyed], [], 2, 9)
+    backlog.admit_retries([keyless])
+    [probe] = backlog.take(lambda _: True)
+    backlog.stall(probe)
+    assert (batch.partition, probe.partition, backlog.cursor) == (1, 0, 0)

@@ -274,3 +274,44 @@ def test_a_thousand_receivers_through_pgbouncer(postgres, db, url):
             client.finish()
     in_order = "SELECT count(*), bool_and(ok) FROM (SELECT number > lag(number) OVER (PARTITION BY key ORDER BY step) ok FROM done) x"  # noqa: E501
     assert rows(db, in_order) == [(5000, True)]
+
+
+def test_a_message_promoted_and_parked_in_one_open_transaction_is_woken(db, connect):
+    send(db, "q", 0, "k")
+    [token] = receive(db).values()
+    db.execute("SELECT relay.send('q', '1', 'k', deliver_at => clock_timestamp() + '5 ms'); SELECT pg_sleep(0.01)")
+    parker = connect()
+    assert receive(parker) == {}
+    ack(db, token)
+    assert receive(db) == {}
+    parker.commit()
+    assert list(receive(db)) == [1]
+
+
+def test_a_message_sent_while_the_queue_was_declared_is_not_overtaken(db, connect):
+    slow, adopter = connect(), connect()
+    send(slow, "new", 0, "k")
+    db.execute("SELECT relay.create_queue('new')")
+    slow.commit()
+    send(db, "new", 1, "k")
+    adopter.execute("SELECT relay.adopt('new', 1)")
+    assert rows(db, "SELECT payload FROM relay.receive('new')") == []
+    adopter.commit()
+    assert rows(db, "SELECT payload FROM relay.receive('new')") == [(0,)]
+
+
+def test_a_message_sent_while_the_queue_was_dropped_shows_in_status(db, connect):
+    send(slow := connect(), "q")
+    db.execute("SELECT relay.drop_queue('q')")
+    slow.commit()
+    assert "dropped_queue" in [problem["kind"] for problem in one(db, "SELECT relay.status()")["problems"]]
+
+
+def test_an_open_receive_holds_back_no_scheduled_message_of_another_queue(db, connect):
+    db.execute("SELECT relay.create_queue('other')")
+    db.execute(
+        "SELECT relay.send(q, '1', n::text, deliver_at => clock_timestamp() + '5 ms') "
+        "FROM unnest('{q,other}'::text[]) q, generate_series(1, 200) n; SELECT pg_sleep(0.01)"
+    )
+    connect().execute("SELECT relay.receive('other', 200)")
+    assert one(db, "SELECT count(*) FROM relay.receive('q', 200)") == 200

@@ -8,6 +8,7 @@ from datetime import datetime
 import pytest
 from confluent_kafka import Producer
 from helpers import (
+    QUICK,
     ROOT,
     assert_complete,
     cli,
@@ -24,8 +25,10 @@ from helpers import (
 )
 
 import relay
+from relay.kafka.settings import producer_settings
 from stack import tools
-from stack.process import wait_for
+from stack.daemon import Relay
+from stack.process import Program, wait_for
 
 
 def test_a_commit_is_published_and_a_rollback_never_is(connect, db, kafka, topic, start_relay):
@@ -246,8 +249,6 @@ def test_the_largest_message_goes_through(db, kafka, start_relay):
 
 def test_librdkafka_sends_what_waited_for_a_flush_as_one_batch(kafka):
     """Key order rests on this, and librdkafka does not document it: one bad record must fail them all."""
-    from relay.kafka.settings import producer_settings
-
     topic = kafka.create_topic(partitions=1, config={"cleanup.policy": "compact"})
     producer = Producer(producer_settings({"bootstrap.servers": kafka.bootstrap}))
     producer.list_topics(topic, timeout=10)
@@ -257,3 +258,14 @@ def test_librdkafka_sends_what_waited_for_a_flush_as_one_batch(kafka):
             producer.produce(topic, b"x" * 40, key, 0, lambda error, _: errors.append(error is not None))
         producer.flush(10)
     assert (len(errors), errors.count(False), kafka.count(topic)) == (20 * 15_001, 0, 0)
+
+
+def test_once_ends_under_quick_retries_and_fails_if_it_is_stopped(db, url, kafka, stack):
+    fill(db, "not a topic!", 20_000)
+    daemon = Relay(url, kafka.bootstrap, {"queue": "*", "retry": QUICK})
+    stack.callback(daemon.close)
+    assert "count=20000" in cli("run", "--once", "-c", daemon.config, code=1)
+    db.execute("SELECT relay.heartbeat(NULL, 'other', '{*}', '1 hour', true, '{not a topic!}', '{0}')")
+    waiter = stack.enter_context(Program(*daemon.command(), "--once"))
+    wait_for(lambda: "relay.started" in waiter.log)
+    assert waiter.stop() == 1

@@ -205,7 +205,7 @@ def test_eight_workers_killed_at_random(db, url, stack):
     programs = [stack.enter_context(Program(sys.executable, "-c", PROGRAM, url)) for _ in range(8)]
     random, kills = Random(1), 0
     while waiting(db):
-        time.sleep(random.uniform(0.5, 2))
+        time.sleep(random.uniform(1, 4))
         victim = random.choice(programs)
         assert victim.is_running, victim.log
         victim.kill()
@@ -225,3 +225,41 @@ def test_the_assertion_helpers_fail_when_they_should(connect):
         testing.assert_sent(tx, "q", {"a": 2})
     with pytest.raises(AssertionError, match="expected 0"):
         testing.assert_not_sent(tx, "q", key=7)
+
+
+def test_a_handler_that_is_run_again_gets_the_message_as_it_was_sent(db, worker):
+    @worker.handler("q")
+    def handle(tx, message):
+        message.payload["amount"] *= 100
+        tx.execute(RECORD, [None, message.payload["amount"] + len(message.headers)])
+        message.headers["seen"] = 1
+        assert message.payload["n"] % 50 or message.attempts > 1
+
+    with db.transaction():
+        relay.send_many(db, [relay.Outgoing("q", {"amount": 10, "n": n}) for n in range(1, 500)])
+    with running(worker):
+        wait_drained(db)
+    assert rows(db, "SELECT number, count(*) FROM effects GROUP BY 1") == [(1000, 499)]
+
+
+def test_a_connection_closed_while_idle_costs_no_attempt(db, worker):
+    worker.handler("q")(lambda tx, message: None)
+    with running(worker):
+        for _ in range(2):
+            send(db, "q")
+            wait_drained(db)
+            db.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                "WHERE datname = current_database() AND query = 'COMMIT'"
+            )
+    assert rows(db, "SELECT attempts FROM relay.messages") == [(1,), (1,)]
+
+
+def test_drain_takes_scheduled_messages_in_order_of_time(db, worker):
+    handled = []
+    worker.handler("q")(lambda tx, message: handled.append(message.payload))
+    with db.transaction():
+        for days in (30, 1):
+            relay.send(db, "q", days, key="k", delay=days * 86400)
+    testing.drain(worker, scheduled=True)
+    assert handled == [1, 30]

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,12 +68,15 @@ def _act(
 ) -> None:
     with database(config) as connection:
         selection = choose(connection)
+        [(started,)] = call(connection, "ago", span=timedelta(0))  # what is sent while it asks is not included
 
         def run(dry_run: bool, total: int | None) -> int:
             done = 0
             with display.progress() as bar:
                 task = bar.add_task("counting" if dry_run else action, total=total)
-                for count in _steps(connection, action=action, selection=selection, target=to, dry_run=dry_run):
+                for count in _steps(
+                    connection, started, action=action, selection=selection, target=to, dry_run=dry_run
+                ):
                     done += count
                     bar.update(task, completed=done)
             return done
@@ -95,10 +99,10 @@ def _act(
         print(f"{_PAST[action]} {display.count(count)}." if count else f"Nothing to {action}: no message matches.")
 
 
-def _steps(connection: Connection, **arguments: Any) -> Iterator[int]:
-    progress = None
+def _steps(connection: Connection, started: datetime, **arguments: Any) -> Iterator[int]:
+    progress = {"started": started.isoformat()}
     while True:
-        [(progress, count)] = call(connection, "act", **arguments, progress=progress and Jsonb(progress))
+        [(progress, count)] = call(connection, "act", **arguments, progress=Jsonb(progress))
         yield count
         if progress is None:
             return

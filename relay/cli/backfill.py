@@ -20,7 +20,10 @@ def backfill(
     restart: Annotated[bool, typer.Option("--restart", help="Begin again from the first row.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Send the existing rows of a captured table while writes go on. It resumes where it last stopped."""
+    """Send the existing rows of a captured table while writes go on. It resumes where it last stopped.
+
+    Run it as the role that called relay.capture().
+    """
     giving_way = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type((psycopg.errors.LockNotAvailable, psycopg.errors.SerializationFailure)),
         wait=tenacity.wait_random_exponential(multiplier=0.05, max=2),

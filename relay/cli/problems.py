@@ -42,6 +42,11 @@ def explain(problem: Mapping[str, Any]) -> tuple[str, str]:
                 f"{queue} has {count(p['count'], 'dead message')}.",
                 f"`relay list {selected} --state dead`, then `relay retry` or `relay purge` with the same options",
             )
+        case "dropped_queue":
+            return (
+                f"{queue} has messages that were being sent while that pull queue was dropped.",
+                f"declare it again with relay.create_queue(), or `relay move {selected} --to QUEUE`",
+            )
         case "paused":
             return f"{queue} is paused.", f"`relay resume {quote(p['queue'])}`"
         case "old_transaction":
@@ -57,6 +62,6 @@ def explain(problem: Mapping[str, Any]) -> tuple[str, str]:
             )
         case _:
             return (
-                f"The capture of {p['table']} no longer fits it: a column or trigger is gone, or a partition is new.",
-                "call relay.capture() on it again",
+                f"The capture of {p['table']} no longer fits it: a column or trigger is gone, or its partitions changed.",
+                "call relay.capture() on it again; rows that came or went with a partition were not sent",
             )

@@ -1,6 +1,5 @@
 """The commands that install the schema and run the daemon."""
 
-import logging
 from enum import StrEnum
 from typing import Annotated
 
@@ -47,8 +46,5 @@ def run(
     from relay.daemon.service import Service
 
     logs.configure(as_json=log_format is LogFormat.json)
-    remaining = Service(lambda: full_config(config)).run(once)
-    for queue, count in remaining.items():
-        logs.event("queue.undelivered", logging.ERROR, queue=queue, count=count, next="relay status")
-    if remaining:
+    if not Service(lambda: full_config(config)).run(once):
         raise typer.Exit(Exit.TROUBLE)

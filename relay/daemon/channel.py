@@ -21,6 +21,7 @@ class Channel:
         self.lanes = 0
         self.page_rows = PAGE_ROWS  # fewer where rows are large, so that a fetch reads little that it cannot return
         self.is_closed = False  # paused, or now a pull queue
+        self.locked: set[int] = set()  # acknowledged, but an application's transaction has the rows locked
         self._old_lanes = 0
         self._leaving: set[int] = set()
 
@@ -33,7 +34,7 @@ class Channel:
     def busy_lanes(self) -> int:
         """A lane given up stays busy until what was sent under it is settled; else its next owner would repeat that."""
         if self._leaving:
-            self._leaving &= self.backlog.taken
+            self._leaving = (self._leaving & self.backlog.taken) - self.locked
         return self.lanes | (self._old_lanes if self._leaving else 0)
 
     def follow(self, known: Topic) -> bool:

@@ -2,7 +2,9 @@
 
 import time
 
+from relay.daemon.ordering import Backlog
 from relay.daemon.pump import Pump
+from relay.message import SEQ
 from relay.postgres.connection import Session
 
 _ALL_LANES = 2**60 - 1
@@ -29,18 +31,25 @@ class Once:
         if self._last is None:
             [(self._last,)] = self._session.once("last_seq")
         channels = pump.channels
-        if any(c.lanes and c.backlog.taken and c.backlog.cursor < self._last for c in channels.values()):
+        backlogs = [channel.backlog for channel in channels.values() if channel.lanes]
+        if any(each.taken and not each.is_stopped and each.cursor < self._last for each in backlogs):
             self._moved_at = now
             return False
         before, self.remaining = (
             self.remaining,
             dict(self._session.once("remaining", queues=list(pump.upkeep.grant.routes), last=self._last)),
         )
-        if before != self.remaining or pump.publisher.flights:
+        if before != self.remaining or any(_is_trying_new(each, self._last) for each in backlogs):
             self._moved_at = now
         mine = all(
-            (channel := channels.get(queue)) and channel.lanes == _ALL_LANES and channel.backlog.is_idle
+            (channel := channels.get(queue)) and channel.lanes == _ALL_LANES and channel.backlog.is_scanned
             for queue in self.remaining
         )
         # A retry that is already due is picked up within the half second.
         return not self.remaining or now - self._moved_at > (0.7 if mine else self._patience)
+
+
+def _is_trying_new(backlog: Backlog, last: int) -> bool:
+    """Retries of messages that have failed already do not count: they would go on for ever."""
+    batches = [*backlog.in_flight.values(), *(line[0] for line in backlog.waiting.values())]
+    return any(not batch.is_retry and batch.rows[0][SEQ] <= last for batch in batches)

@@ -76,8 +76,8 @@ class Backlog:
         return (self._key_holds.keys() | self._outages.keys()) - self.taken
 
     @property
-    def is_idle(self) -> bool:
-        return not self.taken and not self._cleared and not self._wants_rewind and (self.caught_up or self.is_stopped)
+    def is_scanned(self) -> bool:
+        return not self._cleared and not self._wants_rewind and (self.caught_up or self.is_stopped)
 
     def waiting_size(self) -> tuple[int, int]:
         batches = [batch for line in self.waiting.values() for batch in line]
@@ -130,9 +130,8 @@ class Backlog:
             self.outcomes.delivered.extend(map(seq_of, batch.rows))
             self.outcomes.bytes += batch.bytes
             return True
-        if seq in self._outages and (failure.fault == "message" or self._outages[seq] != _scope(batch, failure)):
-            del self._outages[seq]
-            self.rewind()
+        if failure.fault == "message":
+            self._lift_outage(seq)
         if failure.fault == "message" and (len(batch.rows) > 1 or not batch.is_alone):
             self._search(batch)
             return False
@@ -201,7 +200,15 @@ class Backlog:
             self._key_holds[seq] = key
             self.held_keys.add(key)
 
+    def _lift_outage(self, seq: int) -> None:
+        """The message that stood for an outage is now failing for another reason."""
+        if seq in self._outages:
+            del self._outages[seq]
+            self.rewind()
+
     def _hold_partition(self, seq: int, scope: int | None) -> None:
+        if self._outages.get(seq, scope) != scope:
+            self._lift_outage(seq)
         self._outages[seq] = scope
         for partition in [partition for partition in self.waiting if scope in (None, partition)]:
             line = self.waiting.pop(partition)

@@ -43,6 +43,8 @@ class Pump:
         self.stepped_at = time.monotonic()
         if self.upkeep.error:
             raise self.upkeep.error
+        if not self.publisher.cluster.thread.is_alive():
+            raise RuntimeError("the thread that looks up topics has died")
         self._reader.absorb(self.channels)
         self._follow_grant()
         batches = self._take() if self._sending else []

@@ -28,8 +28,8 @@ class Service:
         # Plain flags: a signal handler must not take a lock that the code it interrupted may hold.
         self._stopping = self._reloading = False
 
-    def run(self, once: bool) -> dict[str, int]:
-        """Relays until told to stop. With `once`, returns how many messages of each queue could not go."""
+    def run(self, once: bool) -> bool:
+        """Relays until told to stop. With `once`, until what is due has gone; False if some has not."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reloading", True))
@@ -53,11 +53,13 @@ class Service:
                     while not self._stopping and not (self._reloading and self._reload()):
                         pump.step()
                         if finish and finish.is_over():
-                            return finish.remaining
+                            for queue, count in finish.remaining.items():
+                                logs.event("queue.undelivered", logging.ERROR, queue=queue, count=count)
+                            return not finish.remaining
                 finally:
                     self._pump = None
                     pump.close()
-            return {}
+            return not once
         finally:
             flushing = threading.Thread(target=sdk.shutdown, daemon=True)
             flushing.start()

@@ -1,7 +1,7 @@
 """Writes outcomes to the database. Queries run on a thread of their own; all state changes on the caller's."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from uuid import UUID
 
@@ -26,7 +26,6 @@ class Settler:
         self._writing: Future[list[list[int]]] | None = None
         self._work: _Work = []
         self._written: list[tuple[Channel, Iterable[int]]] = []
-        self._locked: _Work = []  # acknowledged, but an application's transaction has the rows locked
         self._started_at = self._locked_at = 0.0
         self._gathered_rows = self._gathered_bytes = 0
 
@@ -39,7 +38,7 @@ class Settler:
         return not (self._writing or self._gathered_rows)
 
     def reset(self) -> None:
-        self._writing, self._written, self._locked = None, [], []
+        self._writing, self._written = None, []
         self._gathered_rows = self._gathered_bytes = 0
 
     def close(self) -> None:
@@ -57,7 +56,7 @@ class Settler:
             channel.backlog.forget(seqs)
         self._written.clear()
 
-    def step(self, me: UUID, channels: Iterable[Channel]) -> None:
+    def step(self, me: UUID, channels: Collection[Channel]) -> None:
         now = time.monotonic()
         if self._writing:
             if not self._writing.done():
@@ -65,9 +64,8 @@ class Settler:
             for (channel, outcomes), locked in zip(self._work, self._writing.result(), strict=True):
                 self._written.append((channel, set(outcomes.delivered) - set(locked) if locked else outcomes.delivered))
                 self._written.append((channel, [seq for seq, _ in outcomes.failed]))
-                if locked:
-                    self._locked.append((channel, Outcomes(locked)))
-                    self._locked_at = min(self._locked_at, now) if len(self._locked) > 1 else now
+                if locked or channel.locked:
+                    channel.locked = channel.locked.difference(outcomes.delivered).union(locked)
             self._writing = None
 
         self._work = []
@@ -79,12 +77,9 @@ class Settler:
                     self._work.append((channel, outcomes))
                     channel.backlog.outcomes = Outcomes()
             self._gathered_rows = self._gathered_bytes = 0
-        if self._locked and now > self._locked_at + _LOCKED_RETRY:
-            merged: dict[Channel, Outcomes] = {}
-            for channel, outcomes in self._locked:
-                merged.setdefault(channel, Outcomes()).delivered.extend(outcomes.delivered)
-            self._work += merged.items()
-            self._locked = []
+        if now > self._locked_at + _LOCKED_RETRY:
+            self._locked_at = now
+            self._work += [(channel, Outcomes(list(channel.locked))) for channel in channels if channel.locked]
         if self._work:
             self._started_at = now
             self._writing = self._thread.submit(self._write, me, self._work)

@@ -50,6 +50,7 @@ _DEFAULTS = {
     "reconnect.backoff.max.ms": "2000",
     "log_level": "0",  # the relay reports the same failures itself, without repeating them every second
 }
+_READ_AS_NUMBERS = ("batch.size", "message.max.bytes", "socket.timeout.ms")
 PASSWORD_FILE = "sasl.password.file"
 TOKEN_FILE = "sasl.oauthbearer.token.file"
 MSK_REGION = "aws.msk.iam.region"
@@ -67,6 +68,10 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
         if fixed := _FIXED.get(_ALIASES.get(plain, plain)):
             if _SYNONYMS.get(value.lower(), value.lower()) != fixed[0]:
                 return name, f"cannot be changed: {fixed[1]}"
+        elif name in _READ_AS_NUMBERS and not value.isdecimal():
+            return name, f"{value!r} is not a whole number"
+        elif name == PASSWORD_FILE and "sasl.username" not in properties:
+            return name, "needs sasl.username as well"
         elif name == MSK_REGION and not find_spec("aws_msk_iam_sasl_signer"):
             return name, "needs AWS's signer: install outbox-relay with the msk extra"
     if "bootstrap.servers" not in properties and (
@@ -123,7 +128,7 @@ def request_timeout(properties: Mapping[str, str]) -> float:
 
 def read_secret(path: str) -> str:
     try:
-        return Path(path).read_text("utf-8-sig").rstrip("\r\n")
+        return Path(path).read_text("utf-8-sig", "replace").rstrip("\r\n")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
 

@@ -37,7 +37,7 @@ def connect_arguments(database: Database) -> dict[str, Any]:
     arguments: dict[str, Any] = _DEFAULTS | conninfo_to_dict(database.url) | {"client_encoding": "UTF8"}
     if database.password_file:
         try:
-            arguments["password"] = database.password_file.read_text("utf-8-sig").rstrip("\r\n")
+            arguments["password"] = database.password_file.read_text("utf-8-sig", "replace").rstrip("\r\n")
         except OSError as error:
             raise ConfigError(f"database.password_file: {database.password_file}: {error.strerror}") from None
     # Prepared statements are session state, which a transaction pooler loses.

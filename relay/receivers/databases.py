@@ -135,7 +135,8 @@ class _Psycopg(Database):
         self._open_anew()
 
     def _open_anew(self) -> None:
-        self._pool, self._async_pool = ConnectionPool(**self._options), AsyncConnectionPool(**self._options)
+        self._pool = ConnectionPool(**self._options, check=ConnectionPool.check_connection)
+        self._async_pool = AsyncConnectionPool(**self._options, check=AsyncConnectionPool.check_connection)
         self._sessions: dict[int, Session] = {}
 
     @contextmanager

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import islice
 from random import uniform
 from typing import Any, TypeVar
@@ -31,12 +32,15 @@ _DEFAULTS = {"auto.offset.reset": "earliest", "auto.commit.interval.ms": 1000, "
 # The consumer commits only offsets that were stored by hand, which happens after the database's commit.
 _FIXED = {"enable.auto.offset.store": False, "enable.auto.commit": True, "enable.partition.eof": False}
 _RETRY_FIRST, _RETRY_MAX = 0.25, 30
-_TOPIC, _NULL = "relay-topic", "relay-null-value"  # headers of a message in a retry queue
+_ORIGIN = "relay-origin"  # the header in which a message in a retry queue keeps the rest of its record
 
 
 @dataclass
 class InboxMessage(Message):
-    record: Record = field(repr=False)  # for its partition, offset, timestamp, and raw key and headers
+    partition: int
+    offset: int
+    timestamp: int  # in milliseconds since the epoch
+    key_bytes: bytes | None = field(repr=False)
 
 
 @dataclass
@@ -88,8 +92,29 @@ def _text(raw: str | bytes | None) -> str | None:
 
 def _read(record: Record, attempts: int) -> InboxMessage:
     headers = {name: _text(value) for name, value in dict(record.headers() or ()).items()}
-    key, value = _text(record.key()), record.value()
-    return InboxMessage(headers.get("id"), str(record.topic()), key, value, headers, attempts, record)
+    key, place = record.key(), (record.partition() or 0, record.offset() or 0, record.timestamp()[1])
+    return InboxMessage(
+        headers.get("id"), str(record.topic()), _text(key), record.value(), headers, attempts, *place, key
+    )
+
+
+def _origin(message: InboxMessage, scope: str) -> str:
+    key = None if message.key_bytes is None else message.key_bytes.hex()
+    return json.dumps(
+        [scope, message.queue, message.partition, message.offset, message.timestamp, key, message.tombstone]
+    )
+
+
+def _restore(scope: str, retried: LeasedMessage) -> InboxMessage:
+    """A message of a retry queue, as it came from Kafka."""
+    headers = dict(retried.headers)
+    origin = json.loads(headers.pop(_ORIGIN, "[null]"))
+    if origin[0] != scope:
+        raise MessageError(f"the message is not from {scope}: give each handler a retry queue of its own")
+    _, topic, partition, offset, timestamp, key, is_null = origin
+    value, key_bytes = None if is_null else retried.value, None if key is None else bytes.fromhex(key)
+    place = (partition, offset, timestamp, key_bytes)
+    return InboxMessage(headers.get("id"), topic, retried.key, value, headers, retried.attempts, *place)
 
 
 class Inbox(Receiver):
@@ -129,16 +154,14 @@ class Inbox(Receiver):
 
         def claim_retried(transaction: Transaction, messages: Sequence[LeasedMessage]) -> tuple[str, list[bool]]:
             ack_first(transaction, messages)
-            for message in messages:
-                message.id, message.queue = message.headers.get("id"), topic
-                message.value = None if _NULL in message.headers else message.value
-            return subscription.claim(transaction, messages)
+            return subscription.claim(transaction, [_restore(scope, message) for message in messages])
 
         def register(function: F) -> F:
             runner = Runner[InboxMessage](self._database, function, subscription.claim, "kafka", batch)
             runner.check_database()
             if retry_queue:
-                self._retries._add(retry_queue, Runner(self._database, function, claim_retried, "postgresql", 1))
+                retrier = Runner(self._database, function, claim_retried, "postgresql", 1, partial(_restore, scope))
+                self._retries._add(retry_queue, retrier)
             self._topics[topic] = subscription, runner
             return function
 
@@ -224,8 +247,8 @@ class Inbox(Receiver):
 
     def _set_aside(self, partition: _Partition, rules: _Subscription, message: InboxMessage, error: Exception) -> bool:
         """Moves a failed message to the retry queue if its time has come. Otherwise backs off, and returns False."""
-        where = {"topic": message.queue, "partition": partition.place.partition, "offset": message.record.offset()}
-        logs.trouble("handler.failed", (message.queue, partition.place.partition), **where, error=loggable(error))
+        where = {"topic": message.queue, "partition": message.partition, "offset": message.offset}
+        logs.trouble("handler.failed", (message.queue, message.partition), **where, error=loggable(error))
         partition.failures += not isinstance(error, NotStartedError)
         if rules.retry_queue and partition.failures >= rules.max_attempts:
             try:
@@ -238,9 +261,9 @@ class Inbox(Receiver):
         return False
 
     def _move(self, rules: _Subscription, queue: str, message: InboxMessage) -> None:
-        record, is_async = message.record, self._database.kinds[0]
-        headers = message.headers | {_TOPIC: message.queue} | ({_NULL: "true"} if message.value is None else {})
-        place = f"{record.partition()}@{record.offset()}@{record.timestamp()[1]}"
+        is_async, origin = self._database.kinds[0], _origin(message, rules.scope)
+        headers = message.headers | {_ORIGIN: origin}
+        place = f"{message.partition}@{message.offset}@{message.timestamp}"
         moves = replace(rules, scope=f"{rules.scope}/moved", dedupe=lambda _: place, version=None)
 
         def put(tx: Any, _: object) -> object:

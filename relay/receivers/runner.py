@@ -22,6 +22,7 @@ M = TypeVar("M", bound=Message)
 Claim = Callable[[Transaction, Sequence[M]], tuple[str, Sequence[bool]]]
 
 _BATCH_SECONDS = 0.025
+_LOWERED_SECONDS = 30
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -59,12 +60,20 @@ class Runner(Generic[M]):
     """One handler. While it is quick and messages are waiting, several of them share a transaction."""
 
     def __init__(
-        self, database: Database, handler: Callable[..., Any], claim: Claim[M], system: str, most: int
+        self,
+        database: Database,
+        handler: Callable[..., Any],
+        claim: Claim[M],
+        system: str,
+        most: int,
+        view: Callable[[M], Message] = Message.fresh,
     ) -> None:
         self.handler = handler
         self.is_async = inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
         self.batch_size = 1
-        self._database, self._claim, self._system, self._most = database, claim, system, most
+        self._database, self._claim, self._system, self._view = database, claim, system, view
+        self._most = self._ceiling = most
+        self._lowered_at = 0.0
 
     def check_database(self) -> None:
         if self.is_async not in self._database.kinds:
@@ -84,20 +93,20 @@ class Runner(Generic[M]):
             failed |= error is not None
             yield message, error
         if len(messages) > 1 and not failed:  # sharing was itself the trouble, as when handlers contend for rows
-            self._most = max(1, min(self._most, len(messages)) // 2)
+            self._ceiling, self._lowered_at = len(messages) // 2, time.monotonic()
 
     def _attempt(self, messages: Sequence[M]) -> Exception | None:
         claimed = False
         try:
             with self._database.transaction(self.is_async) as transaction:
-                transaction_id, wanted = self._claim(transaction, messages)
-                claimed = True
                 if len(messages) > 1:
                     transaction.query("give_way")
+                transaction_id, wanted = self._claim(transaction, messages)
+                claimed = True
                 started = time.monotonic()
                 for message, is_wanted in zip(messages, wanted, strict=True):
                     if is_wanted:
-                        self._handle(transaction, message)
+                        self._handle(transaction, self._view(message))
                 each = (time.monotonic() - started) / len(messages)
                 # COMMIT reports no error after a handler has swallowed one, or has rolled back by itself.
                 if transaction.query("transaction_id")[0][0] != transaction_id:
@@ -112,10 +121,11 @@ class Runner(Generic[M]):
             not_started.__cause__ = error
             return not_started
         fitting = int(_BATCH_SECONDS / max(each, 1e-6))
-        self.batch_size = max(1, min(self._most, fitting, max(self.batch_size, 2 * len(messages))))
+        most = self._ceiling if time.monotonic() < self._lowered_at + _LOWERED_SECONDS else self._most
+        self.batch_size = max(1, min(most, fitting, max(self.batch_size, 2 * len(messages))))
         return None
 
-    def _handle(self, transaction: Transaction, message: M) -> None:
+    def _handle(self, transaction: Transaction, message: Message) -> None:
         try:
             with traces.processing(self._system, message.queue, message.id, message.headers):
                 transaction.run(self.handler, message)

@@ -15,7 +15,7 @@ from relay.errors import ConfigError, LeaseLostError, SchemaError
 from relay.message import Message
 from relay.postgres.queries import query
 from relay.receivers.databases import Database, Transaction, never_awaitable
-from relay.receivers.runner import Receiver, Runner, causes, loggable, sqlstate
+from relay.receivers.runner import NotStartedError, Receiver, Runner, causes, loggable, sqlstate
 from relay.telemetry import logs, traces
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -184,6 +184,8 @@ class Worker(Receiver):
             errors.append(error)
             if sqlstate(error) == _LEASE_LOST:
                 logs.trouble("lease.lost", queue, queue=queue, id=message.id)
+                continue
+            if isinstance(error, NotStartedError):  # the database is away, and the lease will run out
                 continue
             logs.trouble("handler.failed", queue, queue=queue, id=message.id, error=loggable(error))
             text = f"{type(error).__name__}: {error}"[:1000].encode(errors="replace").decode().replace("\0", "")

@@ -12,11 +12,11 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka import TopicPartition
 from confluent_kafka.cimpl import Consumer
 
 from stack.kafka import Kafka
-from stack.process import Program, Server, wait_for
+from stack.process import Program, Server
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -54,15 +54,6 @@ def killing(servers: Sequence[Server], seed: int) -> Iterator[Counter[str]]:
             killer.result()
 
 
-def wait_consumed(kafka: Kafka, group: str, *topics: str) -> None:
-    def caught_up() -> bool:
-        [offsets] = kafka.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)]).values()
-        committed = {(p.topic, p.partition): p.offset for p in offsets.result().topic_partitions}
-        return all(committed.get(place, 0) >= end for place, end in kafka.ends(*topics).items())
-
-    wait_for(caught_up, f"the group {group} to catch up", timeout=300, every=0.3)
-
-
 def read_again(kafka: Kafka, receiver: Receiver, group: str, *topics: str) -> None:
     """Makes a group read its topics again from the start, and waits until it has."""
     receiver.stop()
@@ -76,7 +67,7 @@ def read_again(kafka: Kafka, receiver: Receiver, group: str, *topics: str) -> No
     consumer.commit(offsets=[TopicPartition(*place, 0) for place in kafka.ends(*topics)], asynchronous=False)
     consumer.close()
     receiver.start()
-    wait_consumed(kafka, group, *topics)
+    kafka.wait_consumed(group, *topics)
 
 
 def report(checks: dict[str, bool], started: float, kills: Counter[str]) -> int:

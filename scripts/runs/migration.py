@@ -10,7 +10,7 @@ from random import Random
 
 import psycopg
 
-from runs.examples import Receiver, killing, load, read_again, report, wait_consumed
+from runs.examples import Receiver, killing, load, read_again, report
 from stack.daemon import Relay
 from stack.kafka import Kafka
 from stack.postgres import Postgres, sql
@@ -61,7 +61,7 @@ def main() -> int:
 
         def catch_up() -> None:
             wait_empty(old)
-            wait_consumed(kafka, "migration", "customers")
+            kafka.wait_consumed("migration", "customers")
 
         print(f"Backfilling {options.rows:,} rows under writes...", flush=True)
         done = threading.Event()

@@ -7,7 +7,14 @@ from functools import cached_property
 from typing import Any, Self
 from uuid import uuid4
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Message, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaException,
+    Message,
+    TopicPartition,
+)
 from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, OffsetSpec, ResourceType
 from confluent_kafka.cimpl import NewTopic
 
@@ -175,6 +182,20 @@ class Kafka:
 
     def count(self, *topics: str) -> int:
         return sum(self.ends(*topics).values())
+
+    def committed(self, group: str) -> dict[tuple[str, int], int]:
+        [offsets] = self.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)]).values()
+        try:
+            return {(place.topic, place.partition): place.offset for place in offsets.result().topic_partitions}
+        except KafkaException:  # the coordinator is still loading
+            return {}
+
+    def wait_consumed(self, group: str, *topics: str) -> None:
+        def caught_up() -> bool:
+            committed = self.committed(group)
+            return all(committed.get(place, 0) >= end for place, end in self.ends(*topics).items())
+
+        wait_for(caught_up, f"the group {group} to catch up", timeout=300, every=0.3)
 
     def consumer(self, places: Sequence[tuple[str, int]]) -> Consumer:
         consumer = Consumer(

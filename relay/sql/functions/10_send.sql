@@ -38,8 +38,8 @@ BEGIN
         PERFORM relay.refuse(format('headers must be a flat JSON object, not a JSON %s', jsonb_typeof(m.headers)));
     ELSIF m.headers @? 'strict $.* ? (@.type() == "object" || @.type() == "array")' THEN
         PERFORM relay.refuse('headers must be a flat JSON object, and one holds a nested object or array');
-    ELSIF m.deliver_at = 'infinity' THEN
-        PERFORM relay.refuse('deliver_at is infinity, so the message would never be due');
+    ELSIF m.deliver_at > '9999-12-30Z' THEN
+        PERFORM relay.refuse(format('deliver_at is %s, so the message would never be due', m.deliver_at));
     END IF;
 END $$;
 
@@ -53,9 +53,10 @@ BEGIN
     IF (NEW.size <= 1000000 AND num_nonnulls(NEW.payload::jsonb, NEW.payload_bytes) = 1 AND NOT NEW.tombstone
         AND octet_length(NEW.queue) BETWEEN 1 AND 249 AND coalesce(octet_length(NEW.key), 0) <= 1024
         AND (NEW.headers IS NULL OR NOT NEW.headers @? 'strict $.* ? (@.type() == "object" || @.type() == "array")')
-        AND (NEW.deliver_at IS NULL OR isfinite(NEW.deliver_at))) IS NOT TRUE
+        AND (NEW.deliver_at IS NULL OR NEW.deliver_at BETWEEN 'epoch' AND '9999-12-30Z')) IS NOT TRUE
     THEN
         NEW.headers := nullif(NEW.headers, 'null');
+        NEW.deliver_at := CASE WHEN NEW.deliver_at >= 'epoch' THEN NEW.deliver_at END;  -- such as -infinity
         NEW.tombstone := NEW.tombstone IS TRUE;
         PERFORM relay.check_message(NEW, OLD.size), NEW.payload::jsonb;
     END IF;

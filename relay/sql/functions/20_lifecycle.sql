@@ -19,9 +19,10 @@ CREATE OR REPLACE FUNCTION relay.next_xid() RETURNS bigint LANGUAGE sql
 RETURN pg_snapshot_xmax(pg_current_snapshot())::text::bigint + age(pg_snapshot_xmax(pg_current_snapshot())::xid);
 
 -- Puts due messages at the back of their queue, in order of time, and returns how many.
--- Skips locked rows. One of 256 advisory locks, never waited for, keeps two callers from swapping
--- the messages of a key. Plan: outbox_due.
-CREATE OR REPLACE FUNCTION relay.promote(queue text, most integer, since timestamptz DEFAULT '-infinity')
+-- Skips locked rows. An advisory lock for each of the queue's `buckets` of keys, never waited for, keeps two
+-- callers from swapping the messages of a key. Plan: outbox_due.
+CREATE OR REPLACE FUNCTION relay.promote(queue text, most integer, buckets integer DEFAULT 1,
+                                         since timestamptz DEFAULT '-infinity')
 RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -30,13 +31,13 @@ DECLARE
     promoted integer := 0;
 BEGIN
     FOR due IN
-        SELECT o.ctid, hashtext(o.queue || o.key) & 255 AS bucket FROM relay.outbox o
+        SELECT o.ctid, hashtext(o.key) & (buckets - 1) AS bucket FROM relay.outbox o
         WHERE o.queue = promote.queue AND o.stage = 'scheduled' AND o.due_at BETWEEN since AND moment
         ORDER BY o.due_at, o.seq LIMIT most + 10000
     LOOP
         IF due.bucket = ANY (busy) THEN
             CONTINUE;
-        ELSIF NOT pg_try_advisory_xact_lock(hashtext('relay.promote'), due.bucket) THEN
+        ELSIF NOT pg_try_advisory_xact_lock(hashtext('relay.promote ' || queue), due.bucket) THEN
             busy := busy || due.bucket;
             CONTINUE;
         END IF;

@@ -20,17 +20,24 @@ BEGIN
     RETURN value;
 END $$;
 
--- Moves messages that were sent before the queue was declared, in order. Plan: the primary key.
-CREATE OR REPLACE FUNCTION relay.adopt(queue text, most integer) RETURNS void LANGUAGE plpgsql AS $$
+-- Takes in messages that were sent before the queue was declared, in order. Returns the number of the first that
+-- it had to leave, which no later message of a key may overtake. Plan: the primary key.
+CREATE OR REPLACE FUNCTION relay.adopt(queue text, most integer) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
-    place tid;
+    sent record;
 BEGIN
-    FOR place IN
-        SELECT ctid FROM relay.outbox o WHERE o.queue = adopt.queue AND o.stage = 'push'
-        ORDER BY o.seq LIMIT most FOR UPDATE SKIP LOCKED
+    FOR sent IN
+        SELECT ctid, seq FROM relay.outbox o WHERE o.queue = adopt.queue AND o.stage = 'push' ORDER BY o.seq
     LOOP
-        UPDATE relay.outbox SET stage = 'pull', due_at = clock_timestamp(), attempts = 0, fault = NULL WHERE ctid = place;
+        most := most - 1;
+        UPDATE relay.outbox
+        SET stage = 'pull', xid = pg_current_xact_id(), due_at = clock_timestamp(), attempts = 0, fault = NULL
+        WHERE ctid = (SELECT ctid FROM relay.outbox WHERE ctid = sent.ctid FOR UPDATE SKIP LOCKED);
+        IF NOT FOUND OR most = 0 THEN
+            RETURN sent.seq;
+        END IF;
     END LOOP;
+    RETURN NULL;
 END $$;
 
 -- Calling it again replaces the settings.

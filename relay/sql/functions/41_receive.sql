@@ -54,7 +54,7 @@ END $$;
 -- Of these locked rows, parks each that waits behind another, along with the rest of its key. Plan: outbox_key.
 CREATE OR REPLACE FUNCTION relay.park(rows tid[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    UPDATE relay.outbox SET due_at = NULL WHERE ctid = ANY (ARRAY(
+    WITH parked AS (UPDATE relay.outbox SET due_at = NULL WHERE ctid = ANY (ARRAY(
         SELECT follower.ctid FROM (
             SELECT c.queue, c.key, min(c.seq) AS seq
             FROM (SELECT queue, key, seq FROM relay.outbox WHERE ctid = ANY (rows) AND attempts = 0 OFFSET 0) c
@@ -69,7 +69,10 @@ BEGIN
             WHERE f.queue = behind.queue AND f.key = behind.key AND f.stage = 'pull'
               AND relay.turn(f.stage, f.attempts, f.seq) >= behind.seq AND isfinite(f.due_at)
             ORDER BY relay.turn(f.stage, f.attempts, f.seq) FOR UPDATE SKIP LOCKED
-        ) follower));
+        ) follower)) RETURNING queue, key, seq, xid)
+    -- Others cannot see a row that this very transaction put in the queue, and may use up its wakeup meanwhile.
+    INSERT INTO relay.wakeups
+    SELECT queue, clock_timestamp(), min(seq), key FROM parked WHERE xid = pg_current_xact_id() GROUP BY queue, key;
 END $$;
 
 -- Raises the time from which receive() scans, so that it does not walk over the deleted rows that an old snapshot
@@ -120,6 +123,7 @@ DECLARE
     since timestamptz;
     moment timestamptz;
     rows tid[];
+    unadopted bigint;
     keyed boolean;
     spent boolean;
     contested tid[] := '{}';
@@ -135,7 +139,8 @@ BEGIN
     END IF;
     SELECT * INTO floor FROM relay.floors f WHERE f.queue = q.name ORDER BY f.at DESC LIMIT 1;
     since := CASE WHEN floor.at <= clock_timestamp() THEN floor.floor - interval '1 microsecond' ELSE '-infinity' END;
-    PERFORM relay.adopt(queue, 1000), relay.promote(queue, max_messages, since), relay.unpark(queue, since, max_messages);
+    unadopted := relay.adopt(queue, 1000);
+    PERFORM relay.promote(queue, max_messages, 256, since), relay.unpark(queue, since, max_messages);
 
     LOOP
         -- Two receivers can each see a different first message of a key, if one was committed late.
@@ -146,6 +151,7 @@ BEGIN
             FROM (
                 SELECT o.ctid, o.key, o.attempts FROM relay.outbox o
                 WHERE o.queue = q.name AND o.stage = 'pull' AND o.ctid <> ALL (contested)
+                  AND (o.key IS NULL OR o.seq > unadopted IS NOT TRUE)
                   AND o.due_at BETWEEN since AND least(moment, (leased[1]).lease_expires_at)  -- none twice in a call
                 ORDER BY o.due_at, o.seq LIMIT least(step, max_messages - cardinality(leased)) FOR UPDATE SKIP LOCKED
             ) due;

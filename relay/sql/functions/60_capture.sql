@@ -38,6 +38,9 @@ END $$;
 
 CREATE OR REPLACE FUNCTION relay.refuse_truncate() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    IF NOT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgrelid = TG_RELID AND tgname = 'relay_capture') THEN
+        RETURN NULL;  -- a partition that has been detached
+    END IF;
     RAISE EXCEPTION 'relay: % is captured, and TRUNCATE would remove its rows without a message', TG_RELID::regclass
     USING HINT = 'Use DELETE, or call relay.uncapture() first.', ERRCODE = 'feature_not_supported';
 END $$;
@@ -69,6 +72,9 @@ DECLARE
     -- The same value must give the same text whatever the writer's session has set.
     settings text := 'SET search_path = pg_catalog, pg_temp SET timezone = ''UTC'' SET extra_float_digits = 1 '
                      'SET intervalstyle = iso_8601 SET bytea_output = hex SET datestyle = ISO SET row_security = off';
+    key_of text := format(
+        CASE WHEN cardinality(keys) = 1 THEN 'to_jsonb(%s) #>> ''{}''' ELSE 'jsonb_build_array(%s)::text' END,
+        (SELECT string_agg('%1$s.' || replace(quote_ident(name), '%', '%%'), ', ') FROM unnest(keys) name));
     unknown text;
     prefix text;
     part regclass;
@@ -93,15 +99,19 @@ BEGIN
     PERFORM relay.drop_capture_functions(source);
     DELETE FROM relay.captures c
     WHERE c.source = capture.source AND (c.queue, c.columns) <> (capture.queue, capture.columns);  -- and its backfill
-    INSERT INTO relay.captures (source, queue, columns) VALUES (source, queue, columns) ON CONFLICT DO NOTHING;
+    INSERT INTO relay.captures (source, queue, columns, tables)
+    VALUES (source, queue, columns, (SELECT count(*) FROM relay.tables_of(source)))
+    ON CONFLICT ON CONSTRAINT captures_pkey DO UPDATE SET tables = excluded.tables;
     prefix := (SELECT 'relay.capture_' || number FROM relay.captures c WHERE c.source = capture.source);
 
     EXECUTE format(
         'CREATE FUNCTION %1$s_row(relay_row %2$s) RETURNS TABLE (key text, payload jsonb) LANGUAGE sql STABLE '
-        'BEGIN ATOMIC SELECT %3$s, (SELECT %4$s FROM %2$s t WHERE %5$s LIMIT 1); END',
-        prefix, source,
-        format(CASE WHEN cardinality(keys) = 1 THEN 'to_jsonb(%s) #>> ''{}''' ELSE 'jsonb_build_array(%s)::text' END,
-               (SELECT string_agg(format('($1).%I', name), ', ') FROM unnest(keys) name)),
+        'BEGIN ATOMIC SELECT %3$s, (SELECT %5$s FROM %2$s t WHERE %6$s '
+        'AND %4$s = (%3$s) '  -- 1.0 and 1.00 are one key to the table, and two to Kafka
+        -- A snapshot that lasts can show a row that another transaction has deleted beside this one's own.
+        'AND (t.xmax = 0 OR current_setting(''transaction_isolation'') = ''read committed'' OR age(t.xmin) <= 0) '
+        'LIMIT 1); END',
+        prefix, source, format(key_of, '($1)'), format(key_of, 't'),
         (SELECT string_agg(format('jsonb_build_object(%s)', pairs), ' || ') FROM (
             SELECT string_agg(format('%L, t.%1$I', name), ', ') AS pairs
             FROM unnest(columns) WITH ORDINALITY c (name, place) GROUP BY place / 50) fifty),  -- 100 arguments at most
@@ -188,7 +198,9 @@ DECLARE
     range text;
     locked text[];
 BEGIN
-    IF restart THEN
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM relay.refuse('a backfill must run at the READ COMMITTED isolation level');
+    ELSIF restart THEN
         SELECT NULL, 0, false INTO c.backfill_after, c.backfilled, c.backfill_done;
     END IF;
     IF NOT c.backfill_done THEN

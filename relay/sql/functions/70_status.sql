@@ -94,7 +94,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION relay.status(old_transaction interval DEFAULT '5 minutes') RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 BEGIN
     RETURN (
         WITH live AS MATERIALIZED (
@@ -134,6 +134,9 @@ BEGIN
             SELECT jsonb_build_object('kind', 'dead', 'queue', queue, 'count', counts -> 'dead') FROM queues
             WHERE counts -> 'dead' <> '0'
             UNION ALL
+            SELECT jsonb_build_object('kind', 'dropped_queue', 'queue', queue) FROM queues q WHERE kind = 'kafka' AND (
+                SELECT true FROM relay.outbox o WHERE o.queue = q.queue AND o.stage = 'pull' ORDER BY seq LIMIT 1)
+            UNION ALL
             SELECT jsonb_build_object('kind', 'paused', 'queue', pattern) FROM relay.pauses
             UNION ALL
             -- Without pg_read_all_stats another role's start time is hidden, but not how far back it reaches.
@@ -152,6 +155,7 @@ BEGIN
             SELECT jsonb_build_object('kind', 'capture_outdated', 'table', c.source::text) FROM relay.captures c
             WHERE EXISTS (SELECT FROM pg_class WHERE oid = c.source) AND (
                 to_regproc(format('relay.capture_%s_row', c.number)) IS NULL
+                OR c.tables <> (SELECT count(*) FROM relay.tables_of(c.source))
                 OR EXISTS (SELECT FROM relay.tables_of(c.source) part WHERE 2 <> (
                     SELECT count(*) FROM pg_trigger
                     WHERE tgrelid = part AND tgname LIKE 'relay\_capture%' AND tgenabled <> 'D')))

@@ -55,7 +55,7 @@ END $$;
 -- One step of act() through the outbox, in primary key order. It waits for locked rows rather than skip them,
 -- which would reorder a move and leave a purge incomplete.
 CREATE OR REPLACE FUNCTION relay.act_on_waiting(
-    action text, condition text, target text, dry_run boolean, INOUT place jsonb, OUT count bigint
+    action text, condition text, target text, dry_run boolean, INOUT place jsonb, OUT count bigint, OUT met boolean
 ) LANGUAGE plpgsql SET enable_sort = off AS $$
 DECLARE
     after text := format('(m.queue, m.stage, m.seq) > (%L, %L, %L)', place ->> 0, place ->> 1, place ->> 2);
@@ -85,6 +85,7 @@ BEGIN
         END IF;
         count := count + 1;
     END LOOP;
+    met := FOUND;
 END $$;
 
 CREATE OR REPLACE FUNCTION relay.act_on_one(action text, target text, q text, s relay.stage, n bigint) RETURNS boolean
@@ -166,7 +167,8 @@ BEGIN
 END $$;
 
 -- Does a bounded share of retry, discard, move, replay or purge. Call it again, in a new transaction, with the
--- `progress` that it returned, until that is null. Messages sent after the first call are left alone.
+-- `progress` that it returned, until that is null. Messages sent after the first call, or after the time given
+-- as `progress => '{"started": ...}'`, are left alone.
 CREATE OR REPLACE FUNCTION relay.act(
     action text, selection jsonb, target text DEFAULT NULL, dry_run boolean DEFAULT false,
     INOUT progress jsonb DEFAULT NULL, OUT count bigint
@@ -176,7 +178,10 @@ DECLARE
     condition text := format('%s AND m.created_at <= %L', relay.condition(selection), started);
     state text := selection ->> 'state';
     in_history boolean := action IN ('replay', 'purge') AND coalesce(state, 'delivered') = 'delivered';
+    beginning jsonb := '["", "dead", 0]';
     waiting jsonb := progress -> 'waiting';
+    met boolean;
+    again boolean := progress -> 'again';
     delivered jsonb := coalesce(progress -> 'delivered', '["", 0, []]');
 BEGIN
     IF (action IN ('retry', 'discard', 'move', 'replay', 'purge')) IS NOT TRUE THEN
@@ -187,15 +192,21 @@ BEGIN
         PERFORM relay.check_queue_name(target);
     END IF;
     -- The outbox comes first, so a message that is delivered meanwhile is still met in history.
-    IF progress IS NULL AND action <> 'replay' AND state IS DISTINCT FROM 'delivered' THEN
-        waiting := '["", "dead", 0]';
+    IF coalesce(progress - 'started', '{}') = '{}' AND action <> 'replay' AND state IS DISTINCT FROM 'delivered' THEN
+        waiting := beginning;
     END IF;
     count := 0;
     IF waiting IS NOT NULL THEN
-        SELECT * INTO waiting, count FROM relay.act_on_waiting(action, condition, target, dry_run, waiting);
+        SELECT * INTO waiting, count, met FROM relay.act_on_waiting(action, condition, target, dry_run, waiting);
+        -- A message that changes state moves in the index, perhaps behind the walk: walk until none is met.
+        again := again IS TRUE OR met AND NOT dry_run AND action <> 'retry' AND state IS NULL;
+        IF waiting IS NULL AND again THEN
+            SELECT beginning, false INTO waiting, again;
+        END IF;
     ELSIF in_history THEN
         SELECT * INTO delivered, count FROM relay.act_on_delivered(action, condition, target, dry_run, selection, delivered);
     END IF;
     progress := CASE WHEN waiting IS NOT NULL OR in_history AND delivered IS NOT NULL
-        THEN jsonb_strip_nulls(jsonb_build_object('started', started, 'waiting', waiting, 'delivered', delivered)) END;
+        THEN jsonb_strip_nulls(
+            jsonb_build_object('started', started, 'waiting', waiting, 'again', again, 'delivered', delivered)) END;
 END $$;

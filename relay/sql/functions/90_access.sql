@@ -7,7 +7,8 @@ CREATE OR REPLACE VIEW relay.entry_points AS
 SELECT p.oid::regprocedure AS function, e.access, e.pinned
 FROM (VALUES
     ('{send,receive,admin}'::text[], true, '{cancel}'::name[]),
-    ('{send,receive,admin}', false, '{first_seen,is_newer,claim}'),
+    ('{send,receive,admin}', false, '{first_seen}'),
+    ('{receive,admin}', false, '{is_newer,claim}'),
     ('{receive,admin}', true, '{receive,renew,ack,nack}'),
     ('{receive,run,admin}', true, '{prune}'),
     ('{receive,run,admin}', false, '{wait,last_seq}'),
@@ -56,6 +57,8 @@ BEGIN
     FOR entry IN SELECT * FROM relay.entry_points LOOP
         EXECUTE format('ALTER FUNCTION %s SECURITY DEFINER SET search_path = pg_catalog, pg_temp', entry.function)
             || CASE WHEN entry.access <> '{}' THEN ' SET jit = off' ELSE '' END
+            -- A backend that waits for a lock does not notice that its relay has given up and connected anew.
+            || CASE WHEN 'run' = ANY (entry.access) THEN ' SET lock_timeout = ''5s''' ELSE '' END
             || CASE WHEN entry.pinned THEN ' SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off'
                 ' SET plan_cache_mode = force_generic_plan' ELSE '' END;
     END LOOP;

@@ -162,6 +162,7 @@ CREATE TABLE relay.captures (
     number integer GENERATED ALWAYS AS IDENTITY,
     queue text NOT NULL,
     columns text[] NOT NULL,
+    tables integer NOT NULL,  -- with its partitions, so that status can tell when one has gone
     backfill_after text[],  -- the last primary key that a backfill has sent
     backfilled bigint NOT NULL DEFAULT 0,
     backfill_done boolean NOT NULL DEFAULT false

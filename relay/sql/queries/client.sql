@@ -19,8 +19,11 @@ FROM (
 ) everything
 WHERE queue = coalesce(%(queue)s::text, queue) ORDER BY seq
 
+-- name: scheduled
+SELECT seq FROM relay.outbox WHERE queue = %(queue)s::text AND stage = 'scheduled' ORDER BY due_at, seq
+
 -- name: make_due
-UPDATE relay.outbox SET deliver_at = NULL WHERE queue = %(queue)s::text AND stage = 'scheduled'
+UPDATE relay.outbox SET deliver_at = NULL WHERE queue = %(queue)s::text AND stage = 'scheduled' AND seq = %(seq)s
 
 -- name: read_committed
 SET TRANSACTION ISOLATION LEVEL READ COMMITTED
