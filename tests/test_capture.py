@@ -4,8 +4,8 @@ import json
 
 import psycopg
 import pytest
-from helpers import cli, in_thread, one, rows
 
+from helpers import cli, in_thread, one, rows
 from stack.process import wait_for
 
 
@@ -55,14 +55,14 @@ def test_quoted_names_composite_keys_and_partitions(db, url):
     name, column = '''"My %s Table"''', """it's "x" $body$ %I"""
     db.execute(
         f"""CREATE TABLE {name} ("Zone" text, "at" timestamptz, "it's ""x"" $body$ %I" int, PRIMARY KEY ("Zone", at)) PARTITION BY LIST ("Zone")"""
-    )  # noqa: E501
+    )
     db.execute(
         f"CREATE TABLE east PARTITION OF {name} FOR VALUES IN ('e'); INSERT INTO {name} VALUES ('e', '2027-01-01Z', 1)"
     )
     capture(db, name, [column])
     db.execute(
         f"""CREATE TABLE west ("it's ""x"" $body$ %I" int, at timestamptz NOT NULL, "Zone" text NOT NULL); ALTER TABLE {name} ATTACH PARTITION west DEFAULT"""
-    )  # noqa: E501
+    )
     assert "1 row sent" in cli("backfill", name, "--rows", 1, url=url, PGTZ="Asia/Tokyo")
     db.execute(f"""SET timezone = 'America/Lima'; UPDATE {name} SET "Zone" = 'w'""")
     east, west = (json.dumps([zone, "2027-01-01T00:00:00+00:00"]) for zone in "ew")

@@ -4,8 +4,8 @@ import json
 import sys
 
 import pytest
-from helpers import ROOT
 
+from helpers import ROOT
 from runs.chaos.checker import Arrival, Report, Write, check
 from stack import tools
 

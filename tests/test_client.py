@@ -22,13 +22,13 @@ import sqlalchemy
 from django.conf import settings
 from django.db import connection as django_connection
 from django.db import transaction as django_transaction
-from helpers import fill, one, rows, running, states, wait_states, waiting
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 
 import relay
+from helpers import fill, one, rows, running, states, wait_states, waiting
 from relay.receivers.databases import Loop
 from stack import tools
 
@@ -235,7 +235,7 @@ def test_a_session_is_flushed_before_the_send(db, url):
 def test_a_handler_gets_its_frameworks_transaction(framework, db, url):
     db.execute(
         "CREATE TABLE effects (number int); SELECT relay.create_queue('q', retry_initial => '1 hour', retry_max => '1 hour')"
-    )  # noqa: E501
+    )
     database = {
         "Engine": lambda: engine_for(url, "psycopg2", False),
         "sessionmaker": lambda: orm.sessionmaker(engine_for(url, "psycopg", False)),

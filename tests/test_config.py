@@ -3,10 +3,10 @@
 from datetime import timedelta
 
 import pytest
-from helpers import ROOT, cli, one
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from helpers import ROOT, cli, one
 from relay.config.loading import load
 from relay.config.model import Config, Route
 from relay.errors import ConfigError

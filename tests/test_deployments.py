@@ -2,8 +2,8 @@
 
 import psycopg
 import pytest
-from helpers import Traffic, assert_complete, cli, fill, one, payloads, rows, send, states, wait_drained
 
+from helpers import Traffic, assert_complete, cli, fill, one, payloads, rows, send, states, wait_drained
 from stack import tools
 from stack.daemon import Relay
 from stack.postgres import PgBouncer, Postgres, sql
@@ -37,7 +37,7 @@ def test_through_pgbouncer_leaving_no_session_state(postgres, new_database, kafk
                     "SELECT name FROM pg_settings WHERE source = 'session' AND name <> ALL ('{application_name,client_encoding}')",
                 )
                 == []
-            )  # noqa: E501
+            )
             assert rows(client, "SELECT name FROM pg_prepared_statements") == []
             assert (
                 one(client, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()") == 0

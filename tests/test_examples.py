@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import psycopg
 import pytest
-from helpers import ROOT, rows, states
 
+from helpers import ROOT, rows, states
 from relay import testing
 from runs import examples
 from stack import tools

@@ -4,6 +4,7 @@ import time
 
 import pytest
 from confluent_kafka.admin import NewPartitions
+
 from helpers import (
     QUICK,
     Traffic,
@@ -18,7 +19,6 @@ from helpers import (
     wait_drained,
     wait_states,
 )
-
 from stack.process import wait_for
 
 LARGE = "x" * 5000

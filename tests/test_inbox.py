@@ -6,9 +6,9 @@ from datetime import timedelta
 import psycopg
 import pytest
 from confluent_kafka import Producer
-from helpers import in_thread, one, rows, running, states, wait_blocked, wait_drained
 
 import relay
+from helpers import in_thread, one, rows, running, states, wait_blocked, wait_drained
 from stack.process import wait_for
 
 

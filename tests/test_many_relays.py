@@ -3,8 +3,8 @@
 import time
 
 import pytest
-from helpers import Traffic, assert_complete, fill, one, rows, send, wait_drained, waiting
 
+from helpers import Traffic, assert_complete, fill, one, rows, send, wait_drained, waiting
 from stack.process import wait_for
 from stack.proxy import Proxy
 
@@ -103,7 +103,7 @@ def test_a_relay_frozen_in_mid_fetch_does_not_block_ddl_for_long(db, url, connec
     """The frozen relay is played by a connection that asks for a large page and never reads it."""
     db.execute(
         "INSERT INTO relay.outbox (queue, payload_bytes) SELECT 'q', repeat('x', 900000)::bytea FROM generate_series(1, 40)"
-    )  # noqa: E501
+    )
     me = one(db, "SELECT me FROM relay.heartbeat(NULL, 'test', '{*}', '1 hour', true, '{}', '{}')")
     frozen = connect()
     arguments = f"'{me}', '{{q}}', '{{0}}', '{{-1}}', '{{40}}', '{{}}', '{{}}', 40, 99999999, '1:1:', '{{}}', '{{}}', 0"

@@ -9,6 +9,7 @@ import sys
 
 import psycopg
 import pytest
+
 from helpers import (
     QUICK,
     assert_complete,
@@ -25,7 +26,6 @@ from helpers import (
     wait_states,
     waiting,
 )
-
 from stack.postgres import sql
 from stack.process import wait_for
 

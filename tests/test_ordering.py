@@ -93,8 +93,8 @@ class Relaying(RuleBasedStateMachine):
         ][:most]
         as_row = {seq: (seq, row.key, b"", b"", [], 1, 0.0) for seq, row in visible.items()}
         page = (
-            [as_row[seq] for seq in found if not visible[seq].failed],
-            [(seq, visible[seq].key) for seq in found if visible[seq].failed],
+            [as_row[seq] for seq in found],
+            [seq for seq in found if visible[seq].failed],
             found[-1] if len(found) == most else self.last_seq,
         )
         snapshot = f"0:{xmax}:{','.join(str(xid) for xid in self.open if xid < xmax)}"

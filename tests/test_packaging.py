@@ -9,8 +9,8 @@ import sys
 import psycopg
 import pytest
 import yaml
-from helpers import ROOT, payloads, wait_drained
 
+from helpers import ROOT, payloads, wait_drained
 from stack import tools
 from stack.postgres import sql
 from stack.process import Program, free_port

@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import psycopg
 import pytest
-from helpers import fill, in_thread, one, rows, send, states, wait_blocked, waiting
 from psycopg import pq
 
+from helpers import fill, in_thread, one, rows, send, states, wait_blocked, waiting
 from stack.postgres import PgBouncer
 from stack.process import wait_for
 
@@ -46,7 +46,7 @@ def test_an_ack_commits_with_the_receivers_writes_and_only_once(db, connect):
     [message] = rows(
         db,
         "SELECT id, key, payload, headers, attempts, lease_expires_at > now() + '59 min', lease_token FROM relay.receive('q')",
-    )  # noqa: E501
+    )
     assert message[:-1] == (id, "k", {"a": 1}, {"h": 2}, 1, True)
     receiver = connect()
     ack(receiver, message[-1])

@@ -7,6 +7,8 @@ from datetime import datetime
 
 import pytest
 from confluent_kafka import Producer
+
+import relay
 from helpers import (
     QUICK,
     ROOT,
@@ -23,8 +25,6 @@ from helpers import (
     wait_states,
     waiting,
 )
-
-import relay
 from relay.kafka.settings import producer_settings
 from stack import tools
 from stack.daemon import Relay
@@ -166,7 +166,7 @@ def test_unrouted_queues_wait_and_pull_queues_are_never_published(db, kafka, top
 def test_many_queues_share_a_topic(db, kafka, topic, start_relay):
     db.execute(
         "INSERT INTO relay.outbox (queue, key, payload) SELECT 'q' || n % 50, n % 100, to_json(n) FROM generate_series(0, 19999) n"
-    )  # noqa: E501
+    )
     start_relay({"queue": "*", "topic": topic})
     wait_drained(db)
     assert_complete(kafka, topic, 20_000)

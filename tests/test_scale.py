@@ -1,8 +1,8 @@
 """A large backlog costs no memory, and the plans hold whatever the statistics say."""
 
 import pytest
-from helpers import assert_complete, fill, one, payloads, send, wait_drained
 
+from helpers import assert_complete, fill, one, payloads, send, wait_drained
 from stack.process import wait_for
 
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from helpers import cli, in_thread, one, rows, send, states, wait_blocked, waiting
 from psycopg.types.json import Json, Jsonb
 
+from helpers import cli, in_thread, one, rows, send, states, wait_blocked, waiting
 from stack import tools
 from stack.postgres import sql
 

@@ -18,8 +18,8 @@ from confluent_kafka.admin import (
     UserScramCredentialUpsertion,
 )
 from cryptography.hazmat.primitives import serialization
-from helpers import QUICK, assert_complete, fill, one, rows, states, wait_drained
 
+from helpers import QUICK, assert_complete, fill, one, rows, states, wait_drained
 from relay.kafka import settings
 from stack.kafka import Kafka
 from stack.process import wait_for

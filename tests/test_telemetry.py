@@ -11,10 +11,10 @@ from urllib.request import urlopen
 
 import pytest
 import yaml
-from helpers import QUICK, ROOT, fill, kafka_proxy, send, wait_drained, wait_states
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from helpers import QUICK, ROOT, fill, kafka_proxy, send, wait_drained, wait_states
 from relay.daemon import health
 from stack import tools
 from stack.process import Program, free_port, wait_for

@@ -9,9 +9,9 @@ from random import Random
 
 import psycopg
 import pytest
-from helpers import fill, one, rows, running, send, states, wait_drained, wait_states, waiting
 
 import relay
+from helpers import fill, one, rows, running, send, states, wait_drained, wait_states, waiting
 from relay import testing
 from stack.process import Program, wait_for
 

@@ -8,7 +8,7 @@ from relay.daemon.records import Records
 from relay.kafka.cluster import Topic
 
 PAGE_ROWS = 6000
-PAGE_BYTES = 3 * 2**20
+PAGE_BYTES = 2 * 2**20
 
 
 class Channel:

@@ -83,11 +83,14 @@ class Backlog:
         batches = [batch for line in self.waiting.values() for batch in line]
         return sum(len(batch.rows) for batch in batches), sum(batch.bytes for batch in batches)
 
-    def admit(self, rows: list[Row], failed: Iterable[tuple[int, bytes | None]], reached: int, last_seq: int) -> None:
-        """Takes in a page of the scan, and the failed messages that lay among its rows."""
+    def admit(self, rows: list[Row], failed: Collection[int], reached: int, last_seq: int) -> None:
+        """Takes in a page of the scan. A row that has `failed` before only holds its key; its retry comes by itself."""
         self.cursor, self.caught_up = reached, reached >= last_seq
-        for seq, key in failed:
-            self._hold_key(seq, key)
+        if failed:
+            for row in rows:
+                if row[SEQ] in failed:
+                    self._hold_key(row[SEQ], row[KEY])
+            rows = [row for row in rows if row[SEQ] not in failed]
         if not self.taken.isdisjoint(map(seq_of, rows)):
             rows = [row for row in rows if row[SEQ] not in self.taken]
         for partition, group in self._group(rows):

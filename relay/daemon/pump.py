@@ -24,7 +24,7 @@ class Pump:
         self._instruments = instruments
         self._closed = threading.Event()
         self._wake = threading.Event()
-        self.sessions = [Session(config.database, self._closed) for _ in range(3)]
+        self.sessions = [Session(config.database, self._closed, greeting=name) for name in ("", *["make_room"] * 2)]
         self.upkeep = Upkeep(config, self.sessions[0], self._wake.set)
         self._reader = Reader(self.sessions[1], self._wake.set)
         self._settler = Settler(self.sessions[2], self._wake.set)
@@ -64,7 +64,7 @@ class Pump:
         if self._grant.me:
             self._settler.step(self._grant.me, self.channels.values())
         if not (batches or landed):
-            self._wake.wait(0.25 if self._settler.is_done and not self.publisher.flights else 0.01)
+            self._wake.wait(0.5 if self._settler.is_done and not self.publisher.flights else 0.01)
 
     def close(self) -> None:
         """Finishes what is in flight and hands the leases back, as far as time allows."""

@@ -16,6 +16,9 @@ from relay.postgres.queries import array
 
 _SWEEP_EVERY = 300  # a scan from zero finds rows that were put in by hand, with numbers of their own
 _RETRIES_AT_ONCE = 500
+# A round costs about as much as 200 messages. So the busier the senders, the longer a fetch lets messages gather:
+# not at all under a trickle, and 5 ms at 3,000 messages a second.
+_GATHER_PER_RATE, _LONGEST_GATHER = 1.7e-6, 0.02
 _headers_decoder = json.JSONDecoder(object_pairs_hook=list, parse_int=str, parse_float=str)
 
 
@@ -24,13 +27,12 @@ class Page(NamedTuple):
 
     queue: str
     reached: int
-    failed_seqs: list[int] | None
-    failed_keys: list[bytes | None] | None
+    failed: list[int] | None
     size: int | None
     seqs: list[int] | None
     keys: list[bytes | None]
     values: list[bytes | None]
-    ids: list[bytes]
+    ids: str
     headers: str | None
     sizes: list[int]
     created: list[float]
@@ -39,7 +41,8 @@ class Page(NamedTuple):
         if not self.seqs:
             return []
         headers = _parse_headers(self.headers) if self.headers else [[]] * len(self.seqs)
-        return list(zip(self.seqs, self.keys, self.values, self.ids, headers, self.sizes, self.created, strict=True))
+        ids = self.ids.encode().split()
+        return list(zip(self.seqs, self.keys, self.values, ids, headers, self.sizes, self.created, strict=True))
 
 
 def _parse_headers(text: str) -> list[list[Header]]:
@@ -55,9 +58,11 @@ class _Read:
     """One trip to the database: what was asked, for whom, and what came back."""
 
     generations: dict[str, int]
+    not_before: float
     wait: dict[str, object] | None
     fetch: dict[str, object]
     review: tuple[dict[str, object], dict[str, object]] | None
+    fetched_at: float = 0
     pages: list[Page] | None = None
     retries: list[Page] = field(default_factory=list)
     cleared: set[int] = field(default_factory=set)
@@ -70,7 +75,8 @@ class Reader:
         self._thread = ThreadPoolExecutor(1, "reader")
         self._reading: Future[_Read] | None = None
         self._floors = Floors()
-        self._review_at = 0.0
+        self._review_at = self._fetched_at = 0.0
+        self._rate = 0.0  # messages a second, over about the last tenth of a second
         self._sweep_at = time.monotonic() + _SWEEP_EVERY
         self.active_at = time.monotonic()  # when anyone last sent anything
         self.is_lost = False  # the database is no longer the one that the cursors were made on
@@ -113,10 +119,12 @@ class Reader:
         floors = self._floors
         late: dict[str, object] = {"seen": floors.snapshot, "beyond": floors.beyond}
         late |= {"xids": array(floors.open), "floors": array(floors.open.values())}
+        caught_up = all(channel.backlog.caught_up or channel.is_closed for channel in hungry)
+        gather = min(self._rate * _GATHER_PER_RATE, _LONGEST_GATHER) if caught_up and not full else 0
         wait = None
-        if not review and all(channel.backlog.caught_up or channel.is_closed for channel in hungry):
+        if caught_up and not review and gather < 0.002:
             quiet = now - self.active_at
-            timeout = 0.002 if full else min(max(quiet / 4, 0.02), 0.25, max(self._review_at - now, 0.002))
+            timeout = 0.002 if full else min(max(quiet / 4, 0.02), max(self._review_at - now, 0.002))
             wait = late | {"last_seq": floors.last_seq, "quiet": quiet, "timeout": timeout}
         held = [(channel.queue, key.decode()) for channel in hungry for key in channel.backlog.held_keys]
         fetch = late | {
@@ -130,13 +138,14 @@ class Reader:
             "most": PAGE_ROWS,
             "budget": PAGE_BYTES,
         }
-        read = _Read({channel.queue: channel.backlog.generation for channel in hungry}, wait, fetch, review)
+        generations = {channel.queue: channel.backlog.generation for channel in hungry}
+        read = _Read(generations, self._fetched_at + gather, wait, fetch, review)
         self._reading = self._thread.submit(self._run, read)
         self._reading.add_done_callback(lambda _: self._wake())
 
     def _review(self, channels: list[Channel], now: float) -> tuple[dict[str, object], dict[str, object]]:
         holds = [(channel.queue, seq) for channel in channels for seq in channel.backlog.holds]
-        self._review_at = now + (0.1 + len(holds) / 10_000 if holds else 0.5)
+        self._review_at = now + (0.1 + len(holds) / 10_000 if holds else 0.5 if now < self.active_at + 5 else 1)
         retries = {"queues": [channel.queue for channel in channels], "lanes": array(c.lanes for c in channels)}
         return (
             retries | {"most": _RETRIES_AT_ONCE, "budget": PAGE_BYTES},
@@ -149,7 +158,10 @@ class Reader:
             retries, holds = read.review
             read.retries = [Page(*row) for row in call("fetch_retries", **retries)]
             read.cleared = {seq for (seq,) in call("cleared", **holds)} if holds else set()
+        if (early := read.not_before - time.monotonic()) > 0:
+            time.sleep(early)
         if read.wait is None or call("wait", **read.wait)[0][0]:
+            read.fetched_at = time.monotonic()
             read.pages = [Page(*row) for row in call("fetch", **read.fetch)]
         return read
 
@@ -169,6 +181,9 @@ class Reader:
             self.active_at = time.monotonic()
         self._floors.advance(str(head.headers), head.reached, next_xid)
 
+        elapsed, self._fetched_at = read.fetched_at - self._fetched_at, read.fetched_at
+        self._rate = (0.1 * self._rate + sum(len(page.seqs or ()) for page in rest)) / (0.1 + elapsed)
+
         pages = {page.queue: page for page in rest}
         for queue, channel in list(channels.items()):
             backlog, page = channel.backlog, pages.get(queue)
@@ -181,10 +196,9 @@ class Reader:
                 backlog.cursor, backlog.caught_up, channel.is_closed = head.reached, True, False
             else:
                 channel.is_closed = page.size is None
-                failed = zip(page.failed_seqs or (), page.failed_keys or (), strict=True)
-                backlog.admit(page.rows(), failed, page.reached, head.reached)
+                backlog.admit(page.rows(), set(page.failed or ()), page.reached, head.reached)
                 if page.seqs and page.size:
-                    channel.page_rows = min(PAGE_ROWS, 2 + 2 * PAGE_BYTES * len(page.seqs) // page.size)
+                    channel.page_rows = min(PAGE_ROWS, 1 + PAGE_BYTES * len(page.seqs) // page.size)
                 if page.size or page.reached >= head.reached:
                     channels[queue] = channels.pop(queue)
         for page in read.retries:

@@ -15,7 +15,7 @@ from relay.postgres.queries import array
 from relay.telemetry import logs
 
 _LOOK_GAP = 0.05  # the least time between two looks for new queues and newly scheduled messages
-_PRUNE_EVERY = 2
+_PRUNE_EVERY = 3
 _FORGET_AFTER = 3600  # a queue that has been empty this long is dropped until it is used again
 
 
@@ -86,7 +86,7 @@ class Upkeep:
         if now > self._prune_at:
             [(more,)] = self._session.call("prune")
             self._prune_at = now + (0 if more else _PRUNE_EVERY)
-        soonest = min(self._beat_at, self._prune_at) - time.monotonic()
+        soonest = 0 if self._prune_at <= now else self._beat_at - time.monotonic()
         return soonest if due_in is None else min(soonest, float(due_in))
 
     def _discover(self, now: float) -> bool:

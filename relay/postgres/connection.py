@@ -78,7 +78,8 @@ def until_it_works(action: Callable[[], T], stop: threading.Event) -> T:
 class Session:
     """Runs named queries, each as one self-contained transaction, so a frozen caller holds no lock."""
 
-    def __init__(self, database: Database, stop: threading.Event, timeout: float = 15) -> None:
+    def __init__(self, database: Database, stop: threading.Event, timeout: float = 15, greeting: str = "") -> None:
+        self._greeting = greeting  # a query for each new connection
         self._database = database
         self._stop = stop
         self._timeout = timeout
@@ -108,6 +109,8 @@ class Session:
         connection = self._connection = connect(self._database)
         self._read_committed = True
         self._read_committed = self._run(connection, query("isolation"), {}) == [("read committed",)]
+        if self._greeting:
+            self._run(connection, query(self._greeting), {})
         return connection
 
     def _run(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> list[Any]:

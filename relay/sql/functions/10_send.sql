@@ -44,7 +44,8 @@ BEGIN
 END $$;
 
 -- Checks a new or edited message and gives it its place. Setting seq to null sends a message to the
--- back of its queue afresh. Every expression here is paid for by every send, hence the single test.
+-- back of its queue afresh. Every expression here is paid for by every send, hence the single test; and it runs with
+-- the sender's own rights, because switching role and search_path would add a sixth.
 CREATE OR REPLACE FUNCTION relay.admit() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     NEW.size := coalesce(octet_length(NEW.payload::text), octet_length(NEW.payload_bytes), 0)
@@ -85,6 +86,9 @@ BEGIN
     IF NEW.deliver_at > clock_timestamp() THEN
         NEW.stage := 'scheduled';
         NEW.due_at := NEW.deliver_at;
+    -- Until a pull queue has been declared, a look at this sequence saves the query, a quarter of the trigger's time.
+    ELSIF pg_sequence_last_value('relay.queues_number_seq') IS NULL THEN
+        NEW.stage := 'push';
     ELSIF EXISTS (SELECT FROM relay.queues q WHERE q.name = NEW.queue) THEN
         NEW.stage := 'pull';
         NEW.due_at := clock_timestamp();

@@ -39,13 +39,13 @@ BEGIN
         IF waited >= timeout THEN
             RETURN false;
         END IF;
-        slept := pg_sleep(least(greatest((quiet + waited) / 100, 0.0009), 0.02, timeout - waited));
+        slept := pg_sleep(least(greatest((quiet + waited) / 100, 0.0009), 0.03, timeout - waited));
     END LOOP;
 END $$;
 
--- Up to `most` messages and about `budget` bytes of one queue: those due for a retry if `first` is null,
--- and otherwise those from `first` on that the relay has not met. A failed message is only named, so that
--- the relay holds its key. Plan: one range of outbox_due, or of the primary key.
+-- Up to `most` messages of one queue: those due for a retry if `first` is null, and otherwise those from `first` on
+-- that the relay has not met. It aims at `budget` bytes, and exceeds three times that only for a single message.
+-- Plan: one range of outbox_due, or of the primary key.
 CREATE OR REPLACE FUNCTION relay.read_page(
     queue text, lanes bigint, most integer, budget bigint,
     first bigint DEFAULT NULL, cursor bigint DEFAULT NULL, last bigint DEFAULT NULL, seen pg_snapshot DEFAULT NULL,
@@ -53,27 +53,28 @@ CREATE OR REPLACE FUNCTION relay.read_page(
 ) RETURNS relay.page LANGUAGE plpgsql STABLE AS $$
 DECLARE
     page relay.page;
+    -- A running sum of sizes would copy every row. So a large row is first left unread, and if there was one, the
+    -- sizes say how many rows fit, and the page is read again.
+    largest bigint := 3 * budget / most;
 BEGIN
-    SELECT read_page.queue,
-           CASE WHEN count(*) = most OR sum(size) >= budget THEN max(seq) ELSE last END,
-           array_agg(seq) FILTER (WHERE failed), array_agg(textsend(key)) FILTER (WHERE failed), coalesce(sum(size), 0),
-           array_agg(seq) FILTER (WHERE NOT failed), array_agg(textsend(key)) FILTER (WHERE NOT failed),
-           array_agg(coalesce(json_send(payload), payload_bytes)) FILTER (WHERE NOT failed),
-           array_agg(textsend(id::text)) FILTER (WHERE NOT failed),
-           CASE WHEN count(headers) > 0
-               THEN string_agg(coalesce(headers::text, '{}'), ',') FILTER (WHERE NOT failed) END,
-           array_agg(size) FILTER (WHERE NOT failed),
-           array_agg(date_part('epoch', created_at)) FILTER (WHERE NOT failed)
-    INTO page
-    FROM (
-        SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before FROM (
+    LOOP
+        SELECT CASE WHEN max(size) > largest THEN NULL ELSE read_page.queue END,
+               CASE WHEN count(*) = most THEN max(seq) ELSE last END,
+               array_agg(seq) FILTER (WHERE failed), coalesce(sum(size), 0), array_agg(seq), array_agg(textsend(key)),
+               array_agg(coalesce(json_send(payload), payload_bytes)) FILTER (WHERE size <= largest),
+               string_agg(id::text, ' '),
+               CASE WHEN count(headers) > 0
+                   THEN string_agg(coalesce(headers::text, '{}'), ',') FILTER (WHERE size <= largest) END,
+               array_agg(size), array_agg(date_part('epoch', created_at))
+        INTO page
+        FROM (
             (SELECT o.seq, o.key, o.payload, o.payload_bytes, o.id, o.headers, o.size, o.created_at,
                     o.due_at IS NOT NULL AS failed
              FROM relay.outbox o
              WHERE first IS NOT NULL AND o.queue = read_page.queue AND o.stage = 'push' AND o.seq BETWEEN first AND last
                AND (o.seq > cursor OR NOT pg_visible_in_snapshot(o.xid, seen))
-               AND relay.in_lanes(o.key, o.seq, lanes)
-               AND (held = '{}' OR (o.key IN (SELECT unnest(held))) IS NOT TRUE)
+               AND (o.due_at IS NULL OR o.key IS NOT NULL) AND relay.in_lanes(o.key, o.seq, lanes)
+               AND (cardinality(held) = 0 OR (o.key IN (SELECT unnest(held))) IS NOT TRUE)
              ORDER BY o.seq LIMIT most)
             UNION ALL
             (SELECT o.seq, o.key, o.payload, o.payload_bytes, o.id, o.headers, o.size, o.created_at, false
@@ -81,10 +82,14 @@ BEGIN
              WHERE first IS NULL AND o.queue = read_page.queue AND o.stage = 'push'
                AND o.due_at <= statement_timestamp() AND relay.in_lanes(o.key, o.seq, lanes)
              ORDER BY o.due_at, o.seq LIMIT most)
-        ) found
-    ) counted
-    WHERE before < budget;
-    RETURN page;
+        ) found;
+        IF page.queue IS NOT NULL THEN
+            RETURN page;
+        END IF;
+        SELECT greatest(1, count(*)), 2147483647 INTO most, largest
+        FROM (SELECT sum(size) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM unnest(page.sizes) size) running
+        WHERE total <= 3 * budget;
+    END LOOP;
 END $$;
 
 -- True for a queue that a relay must leave alone for now.

@@ -7,7 +7,7 @@ CREATE OR REPLACE VIEW relay.entry_points AS
 SELECT p.oid::regprocedure AS function, e.access, e.pinned
 FROM (VALUES
     ('{send,receive,admin}'::text[], true, '{cancel}'::name[]),
-    ('{send,receive,admin}', false, '{first_seen}'),
+    ('{send,receive,admin}', false, '{first_seen,check_message}'),
     ('{receive,admin}', false, '{is_newer,claim}'),
     ('{receive,admin}', true, '{receive,renew,ack,nack}'),
     ('{receive,run,admin}', true, '{prune}'),
@@ -15,7 +15,7 @@ FROM (VALUES
     ('{run,admin}', true, '{discover,promote_all,fetch,fetch_retries,cleared,remaining,settle,fail}'),
     ('{run,admin}', false, '{heartbeat,leave,backlog,status}'),
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find}'),
-    ('{}', false, '{admit,wake}')
+    ('{}', false, '{wake}')
 ) e (access, pinned, names)
 JOIN pg_proc p ON p.proname = ANY (e.names) AND p.pronamespace = 'relay'::regnamespace;
 
@@ -39,7 +39,8 @@ BEGIN
     END LOOP;
     IF access <> 'run' THEN
         EXECUTE format('GRANT INSERT (queue, payload, payload_bytes, tombstone, key, headers, deliver_at, id) '
-                       'ON relay.outbox TO %I', role);
+                       'ON relay.outbox TO %1$I; GRANT USAGE ON relay.seq, relay.queues_number_seq TO %1$I; '
+                       'GRANT SELECT (name) ON relay.queues TO %1$I', role);
     END IF;
     IF access = 'admin' THEN
         EXECUTE format('GRANT SELECT ON relay.messages, relay.queues TO %1$I; GRANT SELECT, DELETE, '
@@ -65,4 +66,5 @@ BEGIN
 END $$;
 
 -- An application can lock a row in the instant between settle's look and its delete. Then it gives up and retries.
-ALTER FUNCTION relay.settle SET lock_timeout = '200ms';
+ALTER FUNCTION relay.settle SET lock_timeout = '200ms' SET work_mem = '32MB';
+ALTER FUNCTION relay.fetch SET work_mem = '32MB';  -- a page passes through memory, and should not spill to disk

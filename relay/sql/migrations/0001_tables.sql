@@ -113,7 +113,8 @@ CREATE TABLE relay.queues (
     retry_initial interval NOT NULL,
     retry_max interval NOT NULL,
     max_attempts integer,
-    keep_delivered interval NOT NULL
+    keep_delivered interval NOT NULL,
+    number bigint GENERATED ALWAYS AS IDENTITY
 );
 
 -- A message left this key of a pull queue, so the next one may be waiting to be unparked.
@@ -170,6 +171,6 @@ CREATE TABLE relay.captures (
 
 -- One queue's share of a fetch, a column an array. See relay.fetch().
 CREATE TYPE relay.page AS (
-    queue text, reached bigint, failed_seqs bigint[], failed_keys bytea[], bytes bigint,
-    seqs bigint[], keys bytea[], "values" bytea[], ids bytea[], headers text, sizes integer[], created float8[]
+    queue text, reached bigint, failed bigint[], bytes bigint,
+    seqs bigint[], keys bytea[], "values" bytea[], ids text, headers text, sizes integer[], created float8[]
 );

@@ -44,3 +44,8 @@ SELECT relay.fail(
 
 -- name: backlog
 SELECT queue, state, count, oldest_due_age FROM relay.backlog()
+
+-- name: make_room
+-- Once it has freed a block this large, glibc keeps twice as much for reuse. Otherwise the backend hands each page's
+-- memory back to the kernel and faults it in again, which is a seventh of its work.
+SELECT length(repeat('x', 12000000))

@@ -74,8 +74,8 @@ def seconds_to_arrive(rig: Rig, topics: list[str], count: int, headers: int = 1)
 
 def warm_up(rig: Rig, *contenders: Contender) -> None:
     for contender in contenders:
-        if isinstance(contender, DebeziumRouter) and rig.worker(repr(contender)).cpu_seconds() < 30 * rig.scale:
-            drain(rig, contender, Backlog(500_000))
+        while isinstance(contender, DebeziumRouter) and rig.worker(contender.is_tuned).cpu_seconds() < 35 * rig.scale:
+            drain(rig, contender, Backlog(400_000))
 
 
 def side_by_side(backlog: Backlog, contenders: dict[str, Contender] = BOTH) -> Callable[[Rig], Results]:

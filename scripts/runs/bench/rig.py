@@ -42,7 +42,7 @@ class Rig:
         self.postgres = stack.enter_context(Postgres(None, None, wal_level="logical", **settings))
         broker = {"log.message.timestamp.type": "LogAppendTime", "log.segment.delete.delay.ms": 0}
         self.kafka = stack.enter_context(Kafka(1, broker, {"PROXIED": "PLAINTEXT"}, ["-Xmx1g", "-XX:+UseG1GC"]))
-        self._workers: dict[str, Debezium] = {}
+        self._workers: dict[bool, Debezium] = {}
 
     def scaled(self, count: float) -> int:
         return max(1, round(count * self.scale))
@@ -55,11 +55,11 @@ class Rig:
         self.stack.enter_context(Program(*command, port=broker.proxy_port))
         return f"127.0.0.1:{broker.proxy_port}"
 
-    def worker(self, name: str) -> Debezium:
+    def worker(self, is_tuned: bool) -> Debezium:
         """A JVM for each way of running Debezium, kept from one run to the next so that it stays warm."""
-        if name not in self._workers:
-            self._workers[name] = self.stack.enter_context(Debezium(self.kafka.bootstrap))
-        return self._workers[name]
+        if is_tuned not in self._workers:
+            self._workers[is_tuned] = self.stack.enter_context(Debezium(self.kafka.bootstrap))
+        return self._workers[is_tuned]
 
     @contextmanager
     def fresh(self, topics: int = 1, partitions: int = 6) -> Iterator[tuple[str, list[str]]]:
@@ -129,6 +129,7 @@ class OutboxRelay(Contender):
 @dataclass
 class DebeziumRouter(Contender):
     is_tuned: bool
+    linger_ms: int = 5  # the Java producer's default
 
     def prepare(self, url: str) -> None:
         super().prepare(url)
@@ -140,11 +141,12 @@ class DebeziumRouter(Contender):
             "transforms.outbox.route.topic.replacement": "${routedByValue}",
             "extended.headers.enabled": "false",  # so that the records are the same on both sides
             "producer.override.bootstrap.servers": bootstrap,
+            "producer.override.linger.ms": self.linger_ms,
             **(_TUNING if self.is_tuned else {}),
         }
         if headers:
             settings["transforms.outbox.table.fields.additional.placement"] = "type:header,tenant:header"
-        worker = rig.worker(repr(self))
+        worker = rig.worker(self.is_tuned)
         with worker.connector(url, settings):
             yield worker
 
