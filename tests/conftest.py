@@ -6,6 +6,7 @@ import psycopg
 import pytest
 from hypothesis import settings
 
+from relay.telemetry import logs
 from stack.daemon import Relay
 from stack.kafka import Kafka
 from stack.postgres import Postgres, sql
@@ -26,6 +27,11 @@ def postgres():
 def kafka():
     with Kafka(listeners={"PROXIED": "PLAINTEXT"}) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _every_trouble_is_new():
+    logs._repeats.clear()
 
 
 @pytest.fixture

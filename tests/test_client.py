@@ -28,9 +28,11 @@ from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 
 import relay
-from helpers import fill, one, rows, running, states, wait_states, waiting
+from django.db.migrations import RunSQL
+from helpers import cli, fill, one, rows, running, states, wait_states, waiting
 from relay.receivers.databases import Loop
 from stack import tools
+from stack.postgres import sql
 
 LOOP = Loop()
 LIBRARIES = [
@@ -271,3 +273,16 @@ def test_importing_relay_loads_no_driver_and_no_framework():
     loaded = tools.run(sys.executable, "-c", "import relay, sys; print(*{name.split('.')[0] for name in sys.modules})")
     heavy = {"confluent_kafka", "psycopg", "sqlalchemy", "django", "asyncpg", "pydantic", "opentelemetry", "asyncio"}
     assert heavy & set(loaded.split()) == set()
+
+
+@pytest.mark.parametrize("tool", ["Alembic", "Django"])
+def test_the_printed_schema_goes_through_a_migration_tools_own_call(tool, new_database):
+    url, script = new_database(migrated=False), cli("migrate", "--sql")
+    if tool == "Django":
+        with (connection := django_on(url)).schema_editor() as editor:
+            RunSQL([script]).database_forwards("app", editor, None, None)
+        connection.close()
+    else:  # op.get_bind() is a connection like this one
+        with engine_for(url, "psycopg2", False).begin() as connection:
+            connection.exec_driver_sql(script, execution_options={"no_parameters": True})
+    assert sql(url, "SELECT relay.send('q', '1') IS NOT NULL") == [(True,)]

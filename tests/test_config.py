@@ -58,6 +58,7 @@ def test_a_file_as_editors_save_it(read, saved):
         ("orders", "orders\n    retry: {initial: 1h}", "at most max"),
         ("orders", "orders\n    retry: {max_atempts: 3}", "Did you mean 'max_attempts'"),
         ("orders", "${QUEUE}", "line 6.*QUEUE is not set"),
+        ("url: ", "url:\u00a0", "Line 2 has a non-breaking space"),
         ("  url", "\turl", "spaces, not tabs"),
         ("hunter2@localhost", "hunter2@x@localhost", "percent-encoded"),
         ("postgresql://", "jdbc:postgresql://", "not a libpq connection string"),

@@ -263,7 +263,7 @@ def test_each_role_has_the_least_that_it_needs(postgres, new_database, kafka, to
     cli("check", url=as_role["run"], **settings)
     cli("run", "--once", url=as_role["run"], **settings)
     assert kafka.count(topic) == 3
-    public = "SELECT proname FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND (has_function_privilege(%s, oid, 'EXECUTE') OR prosecdef AND proconfig::text NOT LIKE '%%search_path%%')"  # noqa: E501
+    public = "SELECT proname FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND (has_function_privilege(%s, oid, 'EXECUTE') OR prosecdef AND proconfig::text NOT LIKE '%%search_path%%')"
     assert sql(url, public, [role["none"]]) == []
 
 

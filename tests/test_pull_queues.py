@@ -272,7 +272,7 @@ def test_a_thousand_receivers_through_pgbouncer(postgres, db, url):
                 ready.data.send_query(work)
         for client in clients:
             client.finish()
-    in_order = "SELECT count(*), bool_and(ok) FROM (SELECT number > lag(number) OVER (PARTITION BY key ORDER BY step) ok FROM done) x"  # noqa: E501
+    in_order = "SELECT count(*), bool_and(ok) FROM (SELECT number > lag(number) OVER (PARTITION BY key ORDER BY step) ok FROM done) x"
     assert rows(db, in_order) == [(5000, True)]
 
 

@@ -59,7 +59,7 @@ def test_each_operation_reads_only_its_own_rows(db, statistics):
     me = one(db, "SELECT me FROM relay.heartbeat(NULL, 'test', '{*}', '1 hour', true, '{}', '{}')")
     lanes = 2**60 - 1
     operations = [
-        f"SELECT relay.fetch('{me}', '{{push}}', '{{0}}', '{{{lanes}}}', '{{10}}', '{{}}', '{{}}', 10, 9999, '1:1:', '{{}}', '{{}}', 0)",  # noqa: E501
+        f"SELECT relay.fetch('{me}', '{{push}}', '{{0}}', '{{{lanes}}}', '{{10}}', '{{}}', '{{}}', 10, 9999, '1:1:', '{{}}', '{{}}', 0)",
         f"SELECT relay.fetch_retries('{{push}}', '{{{lanes}}}', 10, 9999)",
         f"SELECT relay.settle('{me}', 'push', '{{5,6,7,9000}}', '1 hour')",
         f"SELECT relay.fail('{me}', 'push', '{{8000}}', '{{message}}', '{{bad}}', '1s', '1s', NULL)",

@@ -136,7 +136,7 @@ def test_cancel_does_not_count_a_message_that_was_promoted_first(db, connect):
 
 
 def test_backoff_doubles_with_jitter_up_to_the_maximum(db):
-    statement = "SELECT min(s), max(s) FROM (SELECT date_part('epoch', relay.backoff(%s, '1s', '1 min')) s FROM generate_series(1, 300)) x"  # noqa: E501
+    statement = "SELECT min(s), max(s) FROM (SELECT date_part('epoch', relay.backoff(%s, '1s', '1 min')) s FROM generate_series(1, 300)) x"
     for attempts, top in ((1, 1), (2, 2), (5, 16), (7, 60), (10**9, 60)):
         [(low, high)] = rows(db, statement, attempts)
         assert 0.75 * top <= low < 0.8 * top

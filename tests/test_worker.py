@@ -169,7 +169,7 @@ def test_arun_uses_the_applications_event_loop(db, worker):
 
 def test_it_reconnects(db, worker):
     worker.handler("q")(lambda tx, message: tx.execute(RECORD, [message.key, message.payload]))
-    others = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"  # noqa: E501
+    others = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     with running(worker):
         for start in (0, 100, 200):
             fill(db, "q", 100, keys=10, start=start)

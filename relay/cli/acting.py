@@ -86,7 +86,7 @@ def _act(
             states = _APPLIES_TO[action] if "state" not in selection.obj and action != "purge" else {None}
             narrowed = [Jsonb({"state": state} | selection.obj) for state in sorted(states, key=str)]
             sample = [row for each in narrowed for row in find(connection, each, 5)][:5]
-            display.console().print(display.messages(sample))
+            display.print_messages(sample)
             what = f"{action} {display.count(matched)}{f' to {printable(to)}' if to else ''}"
             yes = sys.stdin.isatty() and typer.confirm(f"{what[0].upper()}{what[1:]}?")
             if not yes:

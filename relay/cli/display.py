@@ -1,6 +1,7 @@
 """Shows messages and figures in a terminal. Whatever users wrote goes through `plain`."""
 
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -47,22 +48,27 @@ def table(*columns: str | Column) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="bold")
 
 
-def messages(rows: Sequence[Mapping[str, Any]]) -> Table:
-    """The id is never cut, since it is what the next command needs."""
-    failed = any(row["last_error"] for row in rows)
+def print_messages(rows: Sequence[Mapping[str, Any]]) -> None:
+    """The id is never cut, since it is what the next command needs. Each distinct error follows once."""
     listing = table(
         Column("ID", no_wrap=True, min_width=36),
         Column("QUEUE", overflow="fold"),
         Column("KEY", overflow="fold"),
-        Column("STATE", no_wrap=True, min_width=9),
-        Column("TRIES", justify="right", min_width=5),
-        "LAST ERROR" if failed else "SENT",
+        Column("STATE", no_wrap=True),
+        Column("TRIES", justify="right", no_wrap=True),
+        Column("AGE", justify="right", no_wrap=True),
     )
+    errors: dict[str, list[str]] = {}
     for row in rows:
-        last = row["last_error"] if failed else row["created_at"]
         cells = (plain(row["id"]), plain(row["queue"]), plain(row["key"]), state(row["state"]), plain(row["attempts"]))
-        listing.add_row(*cells, plain(last))
-    return listing
+        listing.add_row(*cells, span(max(0, time.time() - row["created_at"].timestamp())))
+        if row["last_error"]:
+            errors.setdefault(row["last_error"], []).append(str(row["id"]))
+    out = console()
+    out.print(listing)
+    for error, (first, *others) in errors.items():
+        more = f" and {len(others)} more" if others else ""
+        out.print(plain(f"{first[:8]}{more}: ", "yellow") + plain(error), soft_wrap=True)
 
 
 def progress() -> Progress:

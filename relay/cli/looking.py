@@ -41,7 +41,9 @@ def status(
     if as_json:
         print_json(report)
     else:
-        display.console().print(Group(*_render(report)))
+        out = display.console()
+        for part in _render(report):
+            out.print(part, soft_wrap=isinstance(part, Text))  # a fix that is copied must not hold a line break
     if report["problems"]:
         raise typer.Exit(Exit.TROUBLE)
 
@@ -136,7 +138,10 @@ def list_(
     if as_json:
         print_json([_for_json(row) for row in rows[:limit]])
         return
-    display.console().print(display.messages(rows[:limit]) if rows else "No message matches.")
+    if rows:
+        display.print_messages(rows[:limit])
+    else:
+        print("No message matches.")
     if rows[limit:]:
         print(f"There are more than {limit}: narrow the selection, or raise --limit.")
 

@@ -62,6 +62,6 @@ def explain(problem: Mapping[str, Any]) -> tuple[str, str]:
             )
         case _:
             return (
-                f"The capture of {p['table']} no longer fits it: a column or trigger is gone, or its partitions changed.",
+                f"The capture of {p['table']} no longer fits: a column or trigger is gone, or its partitions changed.",
                 "call relay.capture() on it again; rows that came or went with a partition were not sent",
             )

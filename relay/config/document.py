@@ -27,7 +27,12 @@ class Document:
         line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), None)
         source = f"{self._path}, line {line}" if line else str(self._path or "configuration")
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")
-        return ConfigError(": ".join(part for part in (source, key, problem) if part))
+        return ConfigError(": ".join(part for part in (source, key, problem) if part) + self._invisible())
+
+    def _invisible(self) -> str:
+        """Text pasted from a web page can hold a space that is not one, and the error that follows hides that."""
+        before, found, _ = (self._path.read_bytes() if self._path else b"").partition("\u00a0".encode())
+        return f". Line {len((before + b'.').splitlines())} has a non-breaking space: retype it" if found else ""
 
     def _read(self, path: Path) -> dict[str, object]:
         # Given bytes, PyYAML deals with byte order marks and UTF-16. Given a stream, it quotes no line of the file.
@@ -42,7 +47,7 @@ class Document:
             place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
             problem = re.sub(r"alias '.*'", "alias", str(error.problem))  # an unquoted password can start with *
             advice = "Indent with spaces, not tabs" if "'\\t'" in problem else _QUOTING
-            raise ConfigError(f"{path}{place}: not valid YAML: {problem}. {advice}") from None
+            raise ConfigError(f"{path}{place}: not valid YAML: {problem}. {advice}{self._invisible()}") from None
         except yaml.YAMLError:
             raise ConfigError(f"{path}: not UTF-8 text, or holds a control character: save it as UTF-8") from None
         except RecursionError:

@@ -2,7 +2,7 @@
 
 import time
 
-from relay.daemon.ordering import Backlog
+from relay.daemon.ordering import Backlog, Batch
 from relay.daemon.pump import Pump
 from relay.message import SEQ
 from relay.postgres.connection import Session
@@ -17,6 +17,7 @@ class Once:
         self._patience = lease + 3  # long enough to take over from a dead relay
         self._last: int | None = None  # messages sent after the start are not waited for
         self._checked_at = self._moved_at = time.monotonic()
+        self._first_tries: dict[int, Batch] = {}
         self.remaining: dict[str, int] = {}
 
     def is_over(self) -> bool:
@@ -39,7 +40,7 @@ class Once:
             self.remaining,
             dict(self._session.once("remaining", queues=list(pump.upkeep.grant.routes), last=self._last)),
         )
-        if before != self.remaining or any(_is_trying_new(each, self._last) for each in backlogs):
+        if before != self.remaining or any(self._is_trying_new(each, self._last) for each in backlogs):
             self._moved_at = now
         mine = all(
             (channel := channels.get(queue)) and channel.lanes == _ALL_LANES and channel.backlog.is_scanned
@@ -48,8 +49,11 @@ class Once:
         # A retry that is already due is picked up within the half second.
         return not self.remaining or now - self._moved_at > (0.7 if mine else self._patience)
 
-
-def _is_trying_new(backlog: Backlog, last: int) -> bool:
-    """Retries of messages that have failed already do not count: they would go on for ever."""
-    batches = [*backlog.in_flight.values(), *(line[0] for line in backlog.waiting.values())]
-    return any(not batch.is_retry and batch.rows[0][SEQ] <= last for batch in batches)
+    def _is_trying_new(self, backlog: Backlog, last: int) -> bool:
+        """One retry of a message is waited for. Further ones would go on for ever."""
+        batches = [*backlog.in_flight.values(), *(line[0] for line in backlog.waiting.values())]
+        return any(
+            not batch.is_retry or self._first_tries.setdefault(seq, batch) is batch
+            for batch in batches
+            if (seq := batch.rows[0][SEQ]) <= last
+        )

@@ -156,7 +156,8 @@ class Poller(Contender):
         super().prepare(url)
         sql(
             url,
-            "ALTER TABLE outboxevent DROP CONSTRAINT outboxevent_pkey, ADD seq bigserial PRIMARY KEY, ADD sent_at timestamptz",
+            "ALTER TABLE outboxevent DROP CONSTRAINT outboxevent_pkey, "
+            "ADD seq bigserial PRIMARY KEY, ADD sent_at timestamptz",
         )
         sql(url, "CREATE INDEX ON outboxevent (seq) WHERE sent_at IS NULL")
 
