@@ -22,13 +22,13 @@ import sqlalchemy
 from django.conf import settings
 from django.db import connection as django_connection
 from django.db import transaction as django_transaction
+from django.db.migrations import RunSQL
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 
 import relay
-from django.db.migrations import RunSQL
 from helpers import cli, fill, one, rows, running, states, wait_states, waiting
 from relay.receivers.databases import Loop
 from stack import tools

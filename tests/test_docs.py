@@ -4,14 +4,13 @@ import re
 import textwrap
 
 import pytest
-from helpers import ROOT, cli, rows
 
+from helpers import ROOT, rows
 from relay.cli.main import app
 from relay.config.loading import load
 from relay.config.model import Config
 from relay.kafka.settings import problem
 from stack import tools
-from stack.postgres import sql
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 JAVA = "class Send { public static void main(String[] url) throws Exception { var connection = java.sql.DriverManager.getConnection(url[0]);\n%s } }"

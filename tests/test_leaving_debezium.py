@@ -1,8 +1,8 @@
 """The recipe of docs/leaving-debezium.md, against real Debezium."""
 
 import pytest
-from helpers import ROOT, one, wait_drained
 
+from helpers import ROOT, one, wait_drained
 from stack import debezium
 from stack.process import wait_for
 

@@ -7,7 +7,7 @@ from relay.daemon.ordering import Backlog
 from relay.daemon.records import Records
 from relay.kafka.cluster import Topic
 
-PAGE_ROWS = 6000
+PAGE_ROWS = 5000
 PAGE_BYTES = 2 * 2**20
 
 

@@ -24,10 +24,10 @@ class Pump:
         self._instruments = instruments
         self._closed = threading.Event()
         self._wake = threading.Event()
-        self.sessions = [Session(config.database, self._closed, greeting=name) for name in ("", *["make_room"] * 2)]
+        self.sessions = [Session(config.database, self._closed, greeting=name) for name in ("", *["make_room"] * 3)]
         self.upkeep = Upkeep(config, self.sessions[0], self._wake.set)
         self._reader = Reader(self.sessions[1], self._wake.set)
-        self._settler = Settler(self.sessions[2], self._wake.set)
+        self._settler = Settler(self.sessions[2:], self._wake.set)
         self.publisher: Publisher[tuple[Channel, Batch]] = Publisher(config.kafka, self._wake.set)
         self.channels: dict[str, Channel] = {}
         self.stepped_at = time.monotonic()

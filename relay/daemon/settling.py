@@ -19,31 +19,34 @@ _LOCKED_RETRY = 0.25
 
 
 class Settler:
-    def __init__(self, session: Session, wake: Callable[[], None]) -> None:
-        self._session = session
+    """It writes on as many connections as it has sessions: moving rows into history is the slowest step."""
+
+    def __init__(self, sessions: list[Session], wake: Callable[[], None]) -> None:
+        self._sessions = sessions
         self._wake = wake
-        self._thread = ThreadPoolExecutor(1, "settler")
-        self._writing: Future[list[list[int]]] | None = None
-        self._work: _Work = []
+        self._threads = ThreadPoolExecutor(len(sessions), "settler")
+        self._writing: dict[Session, tuple[_Work, Future[list[list[int]]]]] = {}
         self._written: list[tuple[Channel, Iterable[int]]] = []
         self._started_at = self._locked_at = 0.0
         self._gathered_rows = self._gathered_bytes = 0
 
     @property
     def is_behind(self) -> bool:
-        return self._gathered_rows > 2 * PAGE_ROWS or self._gathered_bytes > 2 * PAGE_BYTES
+        return self._gathered_rows > PAGE_ROWS or self._gathered_bytes > PAGE_BYTES
 
     @property
     def is_done(self) -> bool:
         return not (self._writing or self._gathered_rows)
 
     def reset(self) -> None:
-        self._writing, self._written = None, []
+        self._writing, self._written = {}, []
         self._gathered_rows = self._gathered_bytes = 0
 
     def close(self) -> None:
-        self._thread.submit(self._session.close)
-        self._thread.shutdown(wait=False)
+        for session in self._sessions:
+            if session not in self._writing:
+                session.close()
+        self._threads.shutdown(wait=False)
 
     def note(self, rows: int, size: int) -> None:
         """Some backlog has new outcomes."""
@@ -57,44 +60,45 @@ class Settler:
         self._written.clear()
 
     def step(self, me: UUID, channels: Collection[Channel]) -> None:
-        now = time.monotonic()
-        if self._writing:
-            if not self._writing.done():
-                return
-            for (channel, outcomes), locked in zip(self._work, self._writing.result(), strict=True):
-                self._written.append((channel, set(outcomes.delivered) - set(locked) if locked else outcomes.delivered))
-                self._written.append((channel, [seq for seq, _ in outcomes.failed]))
-                if locked or channel.locked:
-                    channel.locked = channel.locked.difference(outcomes.delivered).union(locked)
-            self._writing = None
+        for session, (work, writing) in list(self._writing.items()):
+            if writing.done():
+                del self._writing[session]
+                self._absorb(work, writing.result())
+        free = next((session for session in self._sessions if session not in self._writing), None)
+        if free and (work := self._gather(channels)):
+            writing = self._threads.submit(lambda: [self._write(free, me, *each) for each in work])
+            writing.add_done_callback(lambda _: self._wake())
+            self._writing[free] = work, writing
 
-        self._work = []
+    def _absorb(self, work: _Work, results: list[list[int]]) -> None:
+        for (channel, outcomes), locked in zip(work, results, strict=True):
+            self._written.append((channel, set(outcomes.delivered) - set(locked) if locked else outcomes.delivered))
+            self._written.append((channel, [seq for seq, _ in outcomes.failed]))
+            if locked or channel.locked:
+                channel.locked = channel.locked.difference(outcomes.delivered).union(locked)
+
+    def _gather(self, channels: Collection[Channel]) -> _Work:
+        now, work = time.monotonic(), []
         large = self._gathered_rows > PAGE_ROWS // 4 or self._gathered_bytes > PAGE_BYTES // 4
-        if large or (self._gathered_rows and now > self._started_at + _GATHER):
+        if large or (self._gathered_rows and not self._writing and now > self._started_at + _GATHER):
             for channel in channels:
                 outcomes = channel.backlog.outcomes
                 if outcomes.delivered or outcomes.failed:
-                    self._work.append((channel, outcomes))
+                    work.append((channel, outcomes))
                     channel.backlog.outcomes = Outcomes()
-            self._gathered_rows = self._gathered_bytes = 0
-        if now > self._locked_at + _LOCKED_RETRY:
+            self._started_at, self._gathered_rows, self._gathered_bytes = now, 0, 0
+        if not self._writing and now > self._locked_at + _LOCKED_RETRY:
             self._locked_at = now
-            self._work += [(channel, Outcomes(list(channel.locked))) for channel in channels if channel.locked]
-        if self._work:
-            self._started_at = now
-            self._writing = self._thread.submit(self._write, me, self._work)
-            self._writing.add_done_callback(lambda _: self._wake())
+            work += [(channel, Outcomes(list(channel.locked))) for channel in channels if channel.locked]
+        return work
 
-    def _write(self, me: UUID, work: _Work) -> list[list[int]]:
-        return [self._write_one(me, channel, outcomes) for channel, outcomes in work]
-
-    def _write_one(self, me: UUID, channel: Channel, outcomes: Outcomes) -> list[int]:
+    def _write(self, session: Session, me: UUID, channel: Channel, outcomes: Outcomes) -> list[int]:
         route, locked = channel.route, []
         if outcomes.delivered:
             seqs = array(sorted(outcomes.delivered))
-            [(locked,)] = self._session.call("settle", me=me, queue=channel.queue, seqs=seqs, keep=route.keep_delivered)
+            [(locked,)] = session.call("settle", me=me, queue=channel.queue, seqs=seqs, keep=route.keep_delivered)
         if outcomes.failed:
-            [(dead,)] = self._session.call(
+            [(dead,)] = session.call(
                 "fail",
                 me=me,
                 queue=channel.queue,
