@@ -131,6 +131,7 @@ def test_what_cannot_be_captured(db, url):
         with pytest.raises(psycopg.DataError, match=cause):
             capture(db, source, columns)
     assert "is not captured" in cli("backfill", "t", url=url, code=2)
+    assert "does not exist" in cli("backfill", "typo", url=url, code=2)
 
 
 def test_a_backfill_resumes_gives_way_and_never_brings_back_a_deleted_row(db, url, connect):

@@ -79,6 +79,7 @@ def test_a_mistyped_topic(db, kafka, topic, start_relay, relay_cli):
     said = relay_cli("status", code=1)
     assert "topic odrers does not exist" in said
     assert "x.unrouted is unrouted" in said
+    assert "x.again is unrouted" in relay_cli("move", "--queue", "x.*", "--to", "x.again", "--yes")
     moved = json.loads(relay_cli("move", "--queue", "odrers", "--to", topic, "--yes", "--json"))
     assert moved == {"action": "move", "count": 5001, "dry_run": False}
     wait_states(db, delivered=5000, scheduled=1, ready=1)
@@ -149,7 +150,8 @@ def test_a_broker_outage(db, kafka, topic, start_relay, relay_cli):
 
 def test_pause_and_resume(db, kafka, topic, start_relay, relay_cli):
     db.execute("SELECT relay.create_queue('a.pull')")
-    relay_cli("pause", "a.*")
+    assert "No queue in use" not in relay_cli("pause", "a.*")
+    assert "No queue in use" in relay_cli("pause", "typo")
     start_relay({"queue": "*", "topic": topic})
     for queue in ("a.new", "a.pull", "b"):
         send(db, queue, queue)

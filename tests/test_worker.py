@@ -59,7 +59,7 @@ def test_a_failure_rolls_back_only_that_message_and_is_retried(db, worker, caplo
         db, "SELECT attempts, last_error FROM relay.messages WHERE last_error LIKE 'Value%%' ORDER BY payload"
     )
     assert failed == [(3, f"ValueError: secret? {n}") for n in range(399, 2000, 400)]
-    assert "ValueError at" in caplog.text
+    assert f"ValueError at {__file__}" in caplog.text
     assert "secret" not in caplog.text
 
 

@@ -10,9 +10,10 @@ import typer
 from psycopg.types.json import Jsonb
 
 from relay.cli import display
-from relay.cli.looking import find
+from relay.cli.looking import find, read_status
 from relay.cli.options import AsJson, ConfigFile, Exit, call, database, print_json
 from relay.cli.selection import ById, ByKey, ByQueue, ByState, Since, State, select
+from relay.config.model import Route
 from relay.postgres.connection import Connection
 from relay.telemetry.logs import printable
 
@@ -58,7 +59,7 @@ def _command(action: str, description: str) -> Callable[..., None]:
 
 retry = _command("retry", "Try failing messages now, and put dead ones at the back of their queue.")
 discard = _command("discard", "Set messages aside as dead, so that their keys move on. retry brings them back.")
-move = _command("move", "Move undelivered messages, in order, to the back of another queue.")
+move = _command("move", "Move undelivered messages, in order, to the back of another queue. Dead ones stay dead.")
 replay = _command("replay", "Send delivered messages again, in key order, with their ids and a relay-replay header.")
 purge = _command("purge", "Erase messages for good, in every state and from history.")
 
@@ -85,18 +86,21 @@ def _act(
         if matched and not as_json:
             states = _APPLIES_TO[action] if "state" not in selection.obj and action != "purge" else {None}
             narrowed = [Jsonb({"state": state} | selection.obj) for state in sorted(states, key=str)]
-            sample = [row for each in narrowed for row in find(connection, each, 5)][:5]
-            display.print_messages(sample)
+            sample = {row["id"]: row for each in narrowed for row in find(connection, each, 5)}
+            display.print_messages(list(sample.values())[:5])
             what = f"{action} {display.count(matched)}{f' to {printable(to)}' if to else ''}"
             yes = sys.stdin.isatty() and typer.confirm(f"{what[0].upper()}{what[1:]}?")
             if not yes:
                 print(f"Would {what}. Nothing was changed: add --yes to do it.")
                 return
         count = run(False, matched) if yes else matched or 0
+        ahead = [p for p in read_status(connection)["problems"] if p.get("queue") == to] if to and count else []
     if as_json:
         print_json({"action": action, "count": count, "dry_run": not yes})
     else:
         print(f"{_PAST[action]} {display.count(count)}." if count else f"Nothing to {action}: no message matches.")
+        for problem in ahead:
+            print(printable(f"Note: {problem['summary']}"))
 
 
 def _steps(connection: Connection, started: datetime, **arguments: Any) -> Iterator[int]:
@@ -112,7 +116,8 @@ def pause(queue: Queue, config: ConfigFile = None) -> None:
     """Stop publishing and leasing a queue's messages. Sending to it goes on."""
     with database(config) as connection:
         call(connection, "pause", queue=queue)
-    print(f"Paused {printable(queue)}.")
+        in_use = any(Route(queue=queue).matches(each["queue"]) for each in read_status(connection)["queues"])
+    print(f"Paused {printable(queue)}.{'' if in_use else ' No queue in use matches it yet.'}")
 
 
 def resume(queue: Queue, config: ConfigFile = None) -> None:

@@ -68,7 +68,7 @@ def print_messages(rows: Sequence[Mapping[str, Any]]) -> None:
     out.print(listing)
     for error, (first, *others) in errors.items():
         more = f" and {len(others)} more" if others else ""
-        out.print(plain(f"{first[:8]}{more}: ", "yellow") + plain(error), soft_wrap=True)
+        out.print(plain(f"{first}{more}: ", "yellow") + plain(error), soft_wrap=True)
 
 
 def progress() -> Progress:

@@ -37,7 +37,7 @@ def status(
     with database(config) as connection:
         if watch:
             _watch(connection, as_json)
-        report = _report(connection)
+        report = read_status(connection)
     if as_json:
         print_json(report)
     else:
@@ -48,7 +48,7 @@ def status(
         raise typer.Exit(Exit.TROUBLE)
 
 
-def _report(connection: Connection) -> dict[str, Any]:
+def read_status(connection: Connection) -> dict[str, Any]:
     report: dict[str, Any] = call(connection, "status")[0][0]
     for problem in report["problems"]:
         problem["summary"], problem["fix"] = problems.explain(problem)
@@ -90,7 +90,7 @@ def _watch(connection: Connection, as_json: bool) -> None:
     lags: deque[float] = deque(maxlen=50)
     with Live(console=display.console(), auto_refresh=False, redirect_stdout=False) as live:
         while True:
-            report = _report(connection)
+            report = read_status(connection)
             rates.append(sum(queue["delivered_per_second"] for queue in report["queues"]))
             lags.append(max((queue["oldest_due_seconds"] or 0 for queue in report["queues"]), default=0))
             graphs: list[RenderableType] = [

@@ -32,6 +32,9 @@ for panel, commands in {
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
+_MISTAKES = (RelayError, psycopg.DataError, psycopg.errors.UndefinedTable)
+
+
 def main() -> None:
     code: object = 0
     try:
@@ -40,7 +43,7 @@ def main() -> None:
         code = done.code
     except (RelayError, psycopg.Error) as error:
         print(f"relay: {printable(describe(error))}", file=sys.stderr)
-        mistake = isinstance(error, RelayError | psycopg.DataError) and not isinstance(error, SchemaError)
+        mistake = isinstance(error, _MISTAKES) and not isinstance(error, SchemaError)
         code = Exit.USAGE if mistake else Exit.DATABASE
     except Exception:
         traceback.print_exc()

@@ -25,6 +25,10 @@ class Channel:
         self._old_lanes = 0
         self._leaving: set[int] = set()
 
+    @property
+    def is_served(self) -> bool:
+        return bool(self.lanes) and not self.is_closed
+
     def set_lanes(self, lanes: int) -> None:
         if lanes != self.lanes:
             self._old_lanes, self.lanes = self.busy_lanes(), lanes

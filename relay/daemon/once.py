@@ -17,6 +17,7 @@ class Once:
         self._patience = lease + 3  # long enough to take over from a dead relay
         self._last: int | None = None  # messages sent after the start are not waited for
         self._checked_at = self._moved_at = time.monotonic()
+        self._reviews = 0
         self._first_tries: dict[int, Batch] = {}
         self.remaining: dict[str, int] = {}
 
@@ -31,27 +32,24 @@ class Once:
             return False
         if self._last is None:
             [(self._last,)] = self._session.once("last_seq")
-        channels = pump.channels
-        backlogs = [channel.backlog for channel in channels.values() if channel.lanes]
-        if any(each.taken and not each.is_stopped and each.cursor < self._last for each in backlogs):
-            self._moved_at = now
-            return False
-        before, self.remaining = (
-            self.remaining,
-            dict(self._session.once("remaining", queues=list(pump.upkeep.grant.routes), last=self._last)),
-        )
-        if before != self.remaining or any(self._is_trying_new(each, self._last) for each in backlogs):
-            self._moved_at = now
-        mine = all(
-            (channel := channels.get(queue)) and channel.lanes == _ALL_LANES and channel.backlog.is_scanned
-            for queue in self.remaining
-        )
-        # A retry that is already due is picked up within the half second.
-        return not self.remaining or now - self._moved_at > (0.7 if mine else self._patience)
+        last, before = self._last, self.remaining
+        busy = [self._is_working(channel.backlog, last) for channel in pump.channels.values() if channel.is_served]
+        working = any(busy) or pump.settler.is_delivering
+        if not working:
+            self.remaining = dict(self._session.once("remaining", queues=list(pump.upkeep.grant.routes), last=last))
+            if not self.remaining:
+                return True
+        if working or before != self.remaining:
+            self._moved_at, self._reviews = now, pump.reader.reviews
+        if all(queue in pump.channels and pump.channels[queue].lanes == _ALL_LANES for queue in self.remaining):
+            return pump.reader.reviews > self._reviews + 1  # a whole look for due retries has found nothing new
+        return now > self._moved_at + self._patience
 
-    def _is_trying_new(self, backlog: Backlog, last: int) -> bool:
+    def _is_working(self, backlog: Backlog, last: int) -> bool:
         """One retry of a message is waited for. Further ones would go on for ever."""
         batches = [*backlog.in_flight.values(), *(line[0] for line in backlog.waiting.values())]
+        if backlog.outcomes.delivered or not backlog.has_scanned(last):
+            return True
         return any(
             not batch.is_retry or self._first_tries.setdefault(seq, batch) is batch
             for batch in batches

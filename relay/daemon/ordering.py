@@ -75,9 +75,8 @@ class Backlog:
         """The failed messages to ask the database about. One that is taken may not be marked there yet."""
         return (self._key_holds.keys() | self._outages.keys()) - self.taken
 
-    @property
-    def is_scanned(self) -> bool:
-        return not self._cleared and not self._wants_rewind and (self.caught_up or self.is_stopped)
+    def has_scanned(self, last: int) -> bool:
+        return not self._cleared and not self._wants_rewind and (self.cursor >= last or self.is_stopped)
 
     def waiting_size(self) -> tuple[int, int]:
         batches = [batch for line in self.waiting.values() for batch in line]

@@ -26,8 +26,8 @@ class Pump:
         self._wake = threading.Event()
         self.sessions = [Session(config.database, self._closed, greeting=name) for name in ("", *["make_room"] * 3)]
         self.upkeep = Upkeep(config, self.sessions[0], self._wake.set)
-        self._reader = Reader(self.sessions[1], self._wake.set)
-        self._settler = Settler(self.sessions[2:], self._wake.set)
+        self.reader = Reader(self.sessions[1], self._wake.set)
+        self.settler = Settler(self.sessions[2:], self._wake.set)
         self.publisher: Publisher[tuple[Channel, Batch]] = Publisher(config.kafka, self._wake.set)
         self.channels: dict[str, Channel] = {}
         self.stepped_at = time.monotonic()
@@ -45,16 +45,16 @@ class Pump:
             raise self.upkeep.error
         if not self.publisher.cluster.thread.is_alive():
             raise RuntimeError("the thread that looks up topics has died")
-        self._reader.absorb(self.channels)
+        self.reader.absorb(self.channels)
         self._follow_grant()
         batches = self._take() if self._sending else []
         # The next fetch starts before this page is produced, so that PostgreSQL and Python work at the same time.
-        if self._reader.is_free:
-            self._settler.forget_written()
-            if self._sending and self._grant.me and not self._lapsed and not self._settler.is_behind:
-                self._reader.start(self._grant.me, [channel for channel in self.channels.values() if channel.lanes])
-        if self._reader.active_at > self._poked_for:
-            self._poked_for = self._reader.active_at
+        if self.reader.is_free:
+            self.settler.forget_written()
+            if self._sending and self._grant.me and not self._lapsed and not self.settler.is_behind:
+                self.reader.start(self._grant.me, [channel for channel in self.channels.values() if channel.lanes])
+        if self.reader.active_at > self._poked_for:
+            self._poked_for = self.reader.active_at
             self.upkeep.poke()
 
         for channel, batch, send in batches:
@@ -62,9 +62,9 @@ class Pump:
             send(channel.records.build(batch.rows))
         landed = self._collect()
         if self._grant.me:
-            self._settler.step(self._grant.me, self.channels.values())
+            self.settler.step(self._grant.me, self.channels.values())
         if not (batches or landed):
-            self._wake.wait(0.5 if self._settler.is_done and not self.publisher.flights else 0.01)
+            self._wake.wait(0.5 if self.settler.is_done and not self.publisher.flights else 0.01)
 
     def close(self) -> None:
         """Finishes what is in flight and hands the leases back, as far as time allows."""
@@ -75,32 +75,32 @@ class Pump:
                 self.step()
             self.publisher.cluster.close()
             deadline = time.monotonic() + _FINISH_WRITES
-            while not self._settler.is_done and self._grant.me and time.monotonic() < deadline:
-                self._settler.step(self._grant.me, self.channels.values())
+            while not self.settler.is_done and self._grant.me and time.monotonic() < deadline:
+                self.settler.step(self._grant.me, self.channels.values())
                 time.sleep(0.005)
         finally:
             self._closed.set()
             self.upkeep.leave()
             self.upkeep.thread.join(_FINISH_LEAVING)
-            self._reader.close()
-            self._settler.close()
+            self.reader.close()
+            self.settler.close()
 
     def _follow_grant(self) -> None:
         grant = self.upkeep.grant
         lapsed = grant.valid_until < time.monotonic()
         if self.publisher.cluster.reachable is not None:
             self.upkeep.reaches_kafka = self.publisher.cluster.reachable
-        if grant is self._grant and lapsed == self._lapsed and not self._reader.is_lost:
+        if grant is self._grant and lapsed == self._lapsed and not self.reader.is_lost:
             return
         if lapsed and not self._lapsed and grant.me:
             logs.trouble("lease.lapsed")
-        if (lapsed or grant.me != self._grant.me or self._reader.is_lost) and self.publisher.flights:
+        if (lapsed or grant.me != self._grant.me or self.reader.is_lost) and self.publisher.flights:
             self.publisher.abandon("the relay's lease ran out")
-        if grant.me != self._grant.me or self._reader.is_lost:
+        if grant.me != self._grant.me or self.reader.is_lost:
             self.channels.clear()
             self.publisher.flights.clear()
-            self._reader.reset()
-            self._settler.reset()
+            self.reader.reset()
+            self.settler.reset()
         self._grant, self._lapsed = grant, lapsed
 
         for queue, route in grant.routes.items():
@@ -148,7 +148,7 @@ class Pump:
             decided = channel.backlog.land(batch, flight.failure)
             self._instruments.landed(channel, batch, flight.failure, decided)
             if decided:
-                self._settler.note(len(batch.rows), batch.bytes)
+                self.settler.note(len(batch.rows), batch.bytes)
         for flight in self.publisher.stuck():
             channel, batch = flight.tag
             channel.backlog.stall(batch)

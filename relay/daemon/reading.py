@@ -79,6 +79,7 @@ class Reader:
         self._rate = 0.0  # messages a second, over about the last tenth of a second
         self._sweep_at = time.monotonic() + _SWEEP_EVERY
         self.active_at = time.monotonic()  # when anyone last sent anything
+        self.reviews = 0  # how often it has looked for due retries
         self.is_lost = False  # the database is no longer the one that the cursors were made on
 
     @property
@@ -170,6 +171,7 @@ class Reader:
         if not (self._reading and self._reading.done()):
             return
         read, self._reading = self._reading.result(), None
+        self.reviews += read.review is not None
         if read.pages is None:
             return
         if not read.pages or not self._floors.follows(read.pages[0].reached, (read.pages[0].seqs or [0])[0]):

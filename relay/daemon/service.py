@@ -34,10 +34,10 @@ class Service:
             signal.signal(number, lambda *_: setattr(self, "_stopping", True))
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reloading", True))
         config = self._config
-        sdk = Sdk(prometheus=config.http is not None)
+        sdk = Sdk(prometheus=config.http is not None and not once)
         instruments = Instruments(config.database, sdk.tracing)
         instruments.lanes = lambda: self._pump.upkeep.grant.lanes if self._pump else {}
-        if config.http:
+        if config.http and not once:
             from relay.daemon import health  # its imports cost memory that most relays need not spend
 
             health.serve(config.http, lambda: self._pump)

@@ -38,6 +38,10 @@ class Settler:
     def is_done(self) -> bool:
         return not (self._writing or self._gathered_rows)
 
+    @property
+    def is_delivering(self) -> bool:
+        return any(outcomes.delivered for work, _ in self._writing.values() for _, outcomes in work)
+
     def reset(self) -> None:
         self._writing, self._written = {}, []
         self._gathered_rows = self._gathered_bytes = 0

@@ -3,10 +3,13 @@
 import asyncio
 import inspect
 import signal
+import sysconfig
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import tenacity
@@ -21,6 +24,7 @@ M = TypeVar("M", bound=Message)
 # Records the messages in the transaction. Returns its id, and for each message whether to call the handler.
 Claim = Callable[[Transaction, Sequence[M]], tuple[str, Sequence[bool]]]
 
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{Path(__file__).parents[1]}/")
 _BATCH_SECONDS = 0.025
 _LOWERED_SECONDS = 30
 
@@ -41,10 +45,9 @@ def loggable(error: BaseException) -> str:
     """A handler's or a driver's own text may quote a payload, so a log gets the type and the place."""
     if isinstance(error, RelayError):
         return str(error)
-    frame = error.__traceback__
-    while frame and frame.tb_next and "site-packages" not in frame.tb_next.tb_frame.f_code.co_filename:
-        frame = frame.tb_next
-    place = f" at {frame.tb_frame.f_code.co_filename}:{frame.tb_lineno}" if frame else ""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    place = " at {}:{}".format(*own[-1]) if own else ""
     return f"{type(error).__name__}{f' (SQLSTATE {code})' if (code := sqlstate(error)) else ''}{place}"
 
 

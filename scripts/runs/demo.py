@@ -49,7 +49,7 @@ def main() -> None:
             subprocess.run([sys.executable, "-m", "relay", "list"], check=True)
             if stay:
                 print("\nThe stack is up until Ctrl-C. To use it from another terminal:\n")
-                print(*(f"  export {name}={value}" for name, value in settings.items()), sep="\n")
+                print(*(f"  export {name}={value}" for name, value in list(settings.items())[:3]), sep="\n")
                 print(f"  export PATH={Path(sys.executable).parent}:$PATH")
                 print(
                     """  psql $DATABASE_URL -c "SELECT relay.send('orders', '{\\"total\\": 12}')"\n  relay status""",
