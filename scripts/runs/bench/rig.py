@@ -31,6 +31,7 @@ _TUNING = {
     "max.queue.size.in.bytes": 2**27,  # without it, large payloads fill the heap
     "poll.interval.ms": 2,
     "producer.override.batch.size": 262144,
+    "producer.override.buffer.memory": 2**28,  # a batch for each of 200 partitions does not fit in the default
     "producer.override.compression.type": "lz4",
 }
 
