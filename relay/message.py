@@ -10,6 +10,8 @@ from uuid import UUID
 
 from relay.errors import MessageError
 
+_decode = json.JSONDecoder(parse_float=Decimal).decode
+
 Key = str | int | UUID
 Header = tuple[str, str | bytes | None]
 
@@ -81,6 +83,6 @@ class Message:
     def payload(self) -> Any:
         """The value read as JSON, with fractions as Decimal so that money keeps its digits. None for a tombstone."""
         try:
-            return None if self.value is None else json.loads(self.value, parse_float=Decimal)
+            return None if self.value is None else _decode(self.value.decode("utf-8-sig"))
         except ValueError:
             raise MessageError("the payload is not JSON; read its bytes from message.value") from None

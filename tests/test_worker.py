@@ -13,6 +13,7 @@ import pytest
 import relay
 from helpers import fill, one, rows, running, send, states, wait_drained, wait_states, waiting
 from relay import testing
+from stack.postgres import PgBouncer
 from stack.process import Program, wait_for
 
 RECORD = "INSERT INTO effects (key, number) VALUES (%s, %s)"
@@ -263,3 +264,14 @@ def test_drain_takes_scheduled_messages_in_order_of_time(db, worker):
             relay.send(db, "q", days, key="k", delay=days * 86400)
     testing.drain(worker, scheduled=True)
     assert handled == [1, 30]
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_statements_are_prepared_only_on_a_direct_connection(pooled, postgres, db, url, stack):
+    worker = relay.Worker(stack.enter_context(PgBouncer(postgres)).front(url) if pooled else url, concurrency=4)
+    count = "INSERT INTO effects (number) SELECT count(*) FROM pg_prepared_statements"
+    worker.handler("q")(lambda tx, message: tx.execute(count))
+    fill(db, "q", 300)
+    with running(worker):
+        wait_drained(db)
+    assert rows(db, "SELECT count(*), max(number) = 0 FROM effects") == [(300, pooled)]

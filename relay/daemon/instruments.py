@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 
 import psycopg
 from opentelemetry import metrics
@@ -61,7 +62,7 @@ class Instruments:
         if self._tracing:
             self._spans[id(batch)] = [
                 traces.start("send", "kafka", channel.topic, row[ID].decode(), dict(row[HEADERS]))
-                for row in batch.rows
+                for row in filter(itemgetter(HEADERS), batch.rows)
                 for name, value in row[HEADERS]
                 if name == "traceparent" and _is_sampled(str(value))
             ]

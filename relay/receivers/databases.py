@@ -121,6 +121,20 @@ def never_awaitable(result: object) -> None:
         raise TypeError("the handler returned an awaitable: declare it, and any wrapper around it, with `async def`")
 
 
+def _prepare_if_direct(connection: Any, rows: Rows) -> None:
+    """Prepared statements save a handler's queries their planning. A pooler, which could lose them, invents its pid."""
+    if rows[0][0] == connection.info.backend_pid:
+        connection.prepare_threshold = 5
+
+
+def _configure(connection: Any) -> None:
+    _prepare_if_direct(connection, connection.execute(query("backend_pid")).fetchall())
+
+
+async def _aconfigure(connection: Any) -> None:
+    _prepare_if_direct(connection, await (await connection.execute(query("backend_pid"))).fetchall())
+
+
 class _Psycopg(Database):
     kinds = (False, True)
 
@@ -135,8 +149,10 @@ class _Psycopg(Database):
         self._open_anew()
 
     def _open_anew(self) -> None:
-        self._pool = ConnectionPool(**self._options, check=ConnectionPool.check_connection)
-        self._async_pool = AsyncConnectionPool(**self._options, check=AsyncConnectionPool.check_connection)
+        self._pool = ConnectionPool(**self._options, check=ConnectionPool.check_connection, configure=_configure)
+        self._async_pool = AsyncConnectionPool(
+            **self._options, check=AsyncConnectionPool.check_connection, configure=_aconfigure
+        )
         self._sessions: dict[int, Session] = {}
 
     @contextmanager

@@ -25,7 +25,7 @@ M = TypeVar("M", bound=Message)
 Claim = Callable[[Transaction, Sequence[M]], tuple[str, Sequence[bool]]]
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{Path(__file__).parents[1]}/")
-_BATCH_SECONDS = 0.025
+_BATCH_SECONDS = 0.05
 _LOWERED_SECONDS = 30
 
 

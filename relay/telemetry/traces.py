@@ -1,7 +1,7 @@
 """Spans by OpenTelemetry's messaging conventions. The context travels in each message's `traceparent` header."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -51,9 +51,17 @@ def creation_headers(queue: str, message_id: str | None) -> dict[str, str]:
     return headers
 
 
+def processing(
+    system: str, destination: str, message_id: str | None, headers: Mapping[str, object]
+) -> AbstractContextManager[None]:
+    # Even a span that records nothing costs a tenth of a quick handler.
+    if "traceparent" not in headers and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return nullcontext()
+    return _current(start("process", system, destination, message_id, headers))
+
+
 @contextmanager
-def processing(system: str, destination: str, message_id: str | None, headers: Mapping[str, object]) -> Iterator[None]:
-    span = start("process", system, destination, message_id, headers)
+def _current(span: Span) -> Iterator[None]:
     error_type = None
     try:
         with trace.use_span(span, record_exception=False, set_status_on_exception=False):

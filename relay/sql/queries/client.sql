@@ -56,3 +56,6 @@ SELECT set_config('lock_timeout', '100ms', true)
 
 -- name: transaction_id
 SELECT pg_current_xact_id_if_assigned()::text
+
+-- name: backend_pid
+SELECT pg_backend_pid()
