@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import logging
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from random import Random
+from threading import Event
 
 from runs.chaos import faults
 from runs.chaos.checker import Arrival, Write, check
@@ -18,7 +20,7 @@ from stack.process import exit_on_sigterm, wait_for
 from stack.proxy import Proxy
 
 _WRITERS = 8
-_SECONDS_A_FAULT = 3
+_SECONDS_A_FAULT = 2.5
 
 
 def main() -> int:
@@ -28,6 +30,7 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=200)
     options = parser.parse_args()
     exit_on_sigterm()
+    logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of each rollback that a fault cuts short
     writes: dict[str, Write] = {}
     tally: Counter[str] = Counter()
     started = time.monotonic()
@@ -50,19 +53,20 @@ def main() -> int:
 
         def may_write() -> bool | None:
             """Paces the writers, who go on until both the messages and the faults have run out."""
-            if any(run.done() and run.exception() for run in nemeses):
+            if over.is_set():
                 return None
             if all(run.done() for run in nemeses):
                 return True if len(writes) < options.messages else None
             return bool(len(writes) < rate * (time.monotonic() - began))
 
-        threads = ThreadPoolExecutor(_WRITERS + 2)
+        threads, over = stack.enter_context(ThreadPoolExecutor(_WRITERS + 2)), Event()
+        stack.callback(over.set)  # after an error or Ctrl-C, no fault may restart a server that has been closed
         nemeses = [
-            threads.submit(faults.inflict, kinds, Random(f"{options.seed} faults {n}"), tally, options.faults)
+            threads.submit(faults.inflict, kinds, Random(f"{options.seed} faults {n}"), tally, options.faults, over)
             for n, kinds in enumerate(faults.plan(postgres, kafka, relays, to_postgres, to_kafka))
         ]
         writers = [Writer(url, Random(f"{options.seed} writer {n}"), writes) for n in range(_WRITERS)]
-        for run in [*nemeses, *[threads.submit(writer.run, may_write) for writer in writers]]:
+        for run in as_completed([*nemeses, *[threads.submit(writer.run, may_write) for writer in writers]]):
             run.result()
 
         kafka.wait_ready()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from random import Random
+from threading import Event
 
 from confluent_kafka import ElectionType, KafkaException
 
@@ -81,10 +82,12 @@ def raise_size_limit(kafka: Kafka, topic: str) -> None:
     kafka.configure_topic(topic, "max.message.bytes", 2**20)
 
 
-def inflict(faults: dict[str, Fault], random: Random, tally: Counter[str], total: int) -> None:
+def inflict(faults: dict[str, Fault], random: Random, tally: Counter[str], total: int, over: Event) -> None:
     """Shuffles rather than draws, so that even a short run has every kind."""
     while True:
         for name in random.sample(list(faults), len(faults)):
+            if over.is_set():
+                return
             if tally.total() >= total and tally[name]:
                 if all(tally[other] for other in faults):
                     return
