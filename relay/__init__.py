@@ -9,7 +9,8 @@ from relay.message import Message, Outgoing
 
 if TYPE_CHECKING:
     from relay.receivers.inbox import Inbox, InboxMessage
-    from relay.receivers.worker import LeasedMessage, Worker
+    from relay.receivers.leases import LeasedMessage
+    from relay.receivers.worker import Worker
 
 __all__ = [
     "ConfigError",
@@ -33,7 +34,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so an application that only sends imports no driver that it did not choose.
-_LAZY = {"Inbox": "inbox", "InboxMessage": "inbox", "LeasedMessage": "worker", "Worker": "worker"}
+_LAZY = {"Inbox": "inbox", "InboxMessage": "inbox", "LeasedMessage": "leases", "Worker": "worker"}
 
 if not TYPE_CHECKING:
 

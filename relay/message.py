@@ -68,6 +68,13 @@ class Message:
     headers: dict[str, Any] = field(repr=False)
     attempts: int
 
+    @classmethod
+    def from_row(cls, *columns: Any) -> Self:
+        """From the columns of a query, in the order of the fields. Some drivers give bytes as a memoryview."""
+        id, queue, key, value, headers, *rest = columns
+        value = None if value is None else bytes(value)
+        return cls(id, queue, key, value, json.loads(headers) if headers else {}, *rest)
+
     def fresh(self) -> Self:
         """A copy for one call of a handler, which may change it and then be called again."""
         copy = object.__new__(type(self))

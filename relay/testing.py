@@ -1,6 +1,5 @@
 """Helpers for your own tests, on a real database that has the relay schema."""
 
-import json
 from typing import TYPE_CHECKING, Any
 
 from relay.client.adapters import execute
@@ -14,10 +13,7 @@ if TYPE_CHECKING:
 
 def sent(conn: Any, queue: str | None = None) -> list[Message]:
     """Every message that the connection's transaction can see, delivered or not, in the order sent."""
-    return [
-        Message(id, name, key, None if value is None else bytes(value), json.loads(headers or "{}"), attempts)
-        for id, name, key, value, headers, attempts in execute(conn, query("sent"), {"queue": queue})
-    ]
+    return [Message.from_row(*row) for row in execute(conn, query("sent"), {"queue": queue})]
 
 
 def assert_sent(conn: Any, queue: str, payload: Any = NO_PAYLOAD, *, key: Key | None = None, count: int = 1) -> None:
@@ -53,20 +49,20 @@ def drain(worker: "Worker", *, scheduled: bool = False) -> int:
     A handler's exception is raised here, after its message has been given back. With `scheduled`, messages that
     wait for a later time are made due first.
     """
-    handled, before = 0, -1
+    queues, handled, before = worker.queues, 0, -1
     try:
-        for queue, runner in worker._runners.items() if scheduled else ():
-            with worker._database.transaction(runner.is_async) as transaction:
+        for queue, runner in queues.runners.items() if scheduled else ():
+            with queues.database.transaction(runner.is_async) as transaction:
                 for (seq,) in transaction.query("scheduled", queue=queue):
                     transaction.query("make_due", queue=queue, seq=seq)
         while handled > before:
             before = handled
-            for queue, runner in worker._runners.items():
+            for queue, runner in queues.runners.items():
                 runner.batch_size = 1
-                for batch in worker._receive(queue, 1):
-                    for error in worker._work(queue, batch):
+                for batch in queues.receive(queue, 1):
+                    for error in queues.work(queue, batch):
                         raise error
                     handled += 1
     finally:
-        worker._database.close()
+        queues.database.close()
     return handled

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import enum
 import inspect
+import json
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
@@ -201,6 +202,18 @@ def test_a_bad_message_is_refused_and_leaves_the_transaction_as_it_was(connect, 
     with pytest.raises(relay.MessageError, match=cause):
         relay.send_many(tx, [relay.Outgoing("q", 1), relay.Outgoing("q", **arguments)])
     assert waiting(tx) == 0
+
+
+@pytest.mark.parametrize(
+    ("payloads", "keys"), [([b""], [""]), ([b"-", "-", b"", -1], ["-", None, "", "a\x1eb"]), (["\x1e\n"], ["\n"])]
+)
+def test_send_many_takes_values_that_look_like_its_separators(connect, payloads, keys):
+    tx = connect()
+    with tx.transaction():
+        relay.send_many(tx, map(relay.Outgoing, "qqqq", payloads, keys))
+        stored = rows(tx, "SELECT coalesce(payload_bytes, json_send(payload)), key FROM relay.outbox ORDER BY seq")
+    values = [each if isinstance(each, bytes) else json.dumps(each).encode() for each in payloads]
+    assert stored == list(zip(values, keys, strict=True))
 
 
 def test_send_many_keeps_its_order_across_statements(connect):

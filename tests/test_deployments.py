@@ -11,7 +11,7 @@ from stack.process import wait_for
 
 
 def drained(url):
-    with psycopg.connect(url, autocommit=True) as db:
+    with psycopg.connect(url, autocommit=True, prepare_threshold=None) as db:
         wait_drained(db)
 
 
@@ -38,7 +38,7 @@ def test_through_pgbouncer_leaving_no_session_state(postgres, new_database, kafk
                 )
                 == []
             )
-            assert rows(client, "SELECT name FROM pg_prepared_statements") == []
+            assert rows(client, "SELECT statement FROM pg_prepared_statements") == []
             assert (
                 one(client, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()") == 0
             )

@@ -188,3 +188,10 @@ def test_a_probe_that_stalls_on_another_partition_lifts_no_hold_without_a_rewind
     [probe] = backlog.take(lambda _: True)
     backlog.stall(probe)
     assert (batch.partition, probe.partition, backlog.cursor) == (1, 0, 0)
+
+
+def test_pages_that_arrive_during_a_flight_leave_as_one_batch():
+    backlog = Backlog(lambda key, count: 0, batch_limit=3, overhead=0)
+    for seq in range(1, 6):
+        backlog.admit([(seq, b"k", b"", b"", [], 1, 0.0)], [], seq, seq)
+    assert [[row[0] for row in batch.rows] for batch in backlog.waiting[0]] == [[1, 2, 3], [4, 5]]

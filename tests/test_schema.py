@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import psycopg
 import pytest
@@ -141,3 +142,25 @@ def test_backoff_doubles_with_jitter_up_to_the_maximum(db):
         [(low, high)] = rows(db, statement, attempts)
         assert 0.75 * top <= low < 0.8 * top
         assert 0.95 * top < high <= top
+
+
+@pytest.mark.parametrize("size", [100, 3000, 7900, 9000, 300_000])
+def test_history_holds_its_own_copy_of_a_payload_of_any_size(db, size):
+    data = Random(size).randbytes(size // 4) * 4
+    db.execute("SELECT relay.send('q', payload_bytes => %s)", [data])
+    send(db, "q", text := data.hex()[:size])
+    db.execute("SELECT relay.archive('q', ARRAY(SELECT ctid FROM relay.outbox), '1 hour')")
+    db.execute("TRUNCATE relay.outbox")
+    assert rows(db, "SELECT payload_bytes, payload FROM relay.messages ORDER BY seq") == [(data, None), (None, text)]
+
+
+def test_a_relays_wait_ends_at_the_commit_and_not_at_the_insert(db, connect):
+    sender, waiter = connect(), connect(autocommit=True)
+    send(sender, "q")
+    xid = one(sender, "SELECT pg_current_xact_id()::text")
+    wait = "SELECT relay.wait(0, 0, %s, pg_current_snapshot(), ARRAY[%s::xid8], '{0}', NULL)"
+    took = f"SELECT clock_timestamp() - statement_timestamp() >= '50 ms' FROM ({wait} OFFSET 0) waited"
+    assert one(waiter, took, 0.05, xid)
+    sender.commit()
+    waiter.execute("SET statement_timeout = '30s'")
+    waiter.execute(wait, [3600, xid])

@@ -166,8 +166,9 @@ def test_readyz_follows_the_servers_and_healthz_does_not(postgres, url, kafka, s
 def test_healthz_fails_for_a_dead_or_hung_thread():
     def pump(thread, stepped_at):
         cluster = SimpleNamespace(thread=threading.main_thread())
-        parts = {"upkeep": SimpleNamespace(thread=thread), "publisher": SimpleNamespace(cluster=cluster)}
-        return SimpleNamespace(**parts, stepped_at=stepped_at, sessions=[SimpleNamespace(tried_at=float("inf"))])
+        upkeep = SimpleNamespace(thread=thread, tried_at=float("inf"))
+        parts = {"upkeep": upkeep, "publisher": SimpleNamespace(cluster=cluster)}
+        return SimpleNamespace(**parts, stepped_at=stepped_at)
 
     assert health.unhealthy(pump(threading.main_thread(), float("inf"))) is None
     assert health.unhealthy(pump(threading.main_thread(), float("-inf"))) == "a thread has hung"

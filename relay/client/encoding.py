@@ -66,9 +66,9 @@ def as_uuid(value: UUID | str) -> UUID:
         raise MessageError("a message's id must be a UUID") from None
 
 
-def columns(message: Outgoing, message_id: str) -> dict[str, Any]:
+def columns(message: Outgoing, message_id: UUID) -> dict[str, Any]:
     """Only the columns that are given, as text, so that no driver's own JSON or time handling comes into play."""
-    row: dict[str, Any] = {"id": message_id, "queue": message.queue}
+    row: dict[str, Any] = {"id": message_id.hex, "queue": message.queue}
     payload, headers = message.payload, message.headers
     if message.key is not None:
         row["key"] = key_text(message.key)
@@ -88,7 +88,7 @@ def columns(message: Outgoing, message_id: str) -> dict[str, Any]:
         from relay.telemetry import traces
 
         if traces.is_active():
-            headers = {**(headers or {}), **traces.creation_headers(message.queue, message_id)}
+            headers = {**(headers or {}), **traces.creation_headers(message.queue, str(message_id))}
     if headers:
         row["headers"] = to_json(headers, "headers")
 

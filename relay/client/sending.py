@@ -95,7 +95,7 @@ def _id_of(message: Outgoing) -> UUID:
 
 def _one(message: Outgoing) -> tuple[UUID, str, Parameters]:
     id = _id_of(message)
-    row = columns(message, str(id))
+    row = columns(message, id)
     return id, _insert(*row), row
 
 
@@ -114,13 +114,29 @@ def _many(messages: Iterable[Outgoing | Mapping[str, Any]]) -> tuple[list[UUID],
             raise MessageError(f"each message must be a relay.Outgoing or a mapping, not a {type(given).__name__}")
         message = given if isinstance(given, Outgoing) else Outgoing(**given)
         ids.append(id := _id_of(message))
-        row = columns(message, str(id))
+        row = columns(message, id)
         if not parts or size > _STATEMENT_BYTES:
             parts.append([])
             size = 0
         parts[-1].append(row)
         size += 200 + len(row.get("payload") or row.get("payload_bytes") or "") + len(row.get("headers", ""))
-    return ids, ({"messages": json.dumps(part, ensure_ascii=False, default=bytes.hex)} for part in parts)
+    return ids, map(_by_column, parts)
+
+
+def _by_column(rows: list[dict[str, Any]]) -> Parameters:
+    """The parameters of the query send_many."""
+    parameters = dict.fromkeys(_VALUES)
+    for name in set().union(*rows):
+        if name in ("queue", "key"):
+            parameters[name] = json.dumps([row.get(name) for row in rows], ensure_ascii=False)
+        else:
+            text = _bytea_text if name == "payload_bytes" else str
+            parameters[name] = "\x1e".join([text(row[name]) if name in row else "-" for row in rows])
+    return parameters
+
+
+def _bytea_text(value: bytes) -> str:
+    return f"\\x{value.hex()}"
 
 
 def _selection(id: UUID | str | None, queue: str | None, key: Key | None) -> Parameters:

@@ -22,7 +22,7 @@ def unhealthy(pump: Pump | None) -> str | None:
     for thread in (pump.upkeep.thread, pump.publisher.cluster.thread):
         if not thread.is_alive():
             return f"the {thread.name} thread has died"
-    if time.monotonic() - min(pump.stepped_at, pump.sessions[0].tried_at) > _HUNG_AFTER:
+    if time.monotonic() - min(pump.stepped_at, pump.upkeep.tried_at) > _HUNG_AFTER:
         return "a thread has hung"
     return None
 

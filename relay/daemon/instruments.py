@@ -35,7 +35,7 @@ class Instruments:
         self._published: Counter[str] = Counter()
         self._failed: Counter[tuple[str, str]] = Counter()
         self._sampled_at = 0.0
-        self._session = Session(database, threading.Event(), timeout=5)
+        self._session = Session(database, timeout=5)
         self._lock = threading.Lock()
         self._backlog: list[tuple[str, str, int, float | None]] = []
         self._backlog_at = -float(_BACKLOG_FRESH_FOR)

@@ -38,7 +38,6 @@ class Outcomes:
 
     delivered: list[int] = field(default_factory=list)
     failed: list[tuple[int, Failure]] = field(default_factory=list)
-    bytes: int = 0
 
 
 class Backlog:
@@ -95,7 +94,10 @@ class Backlog:
         for partition, group in self._group(rows):
             if not self._is_down(partition):
                 self.taken.update(map(seq_of, group))
-                self.waiting.setdefault(partition, deque()).extend(self._cut(partition, group))
+                line = self.waiting.setdefault(partition, deque())
+                # One batch leaves in a round, so a small one for each page would pile up behind a slow broker.
+                started = line.pop().rows if line and not line[-1].is_suspect else []
+                line.extend(self._cut(partition, started + group))
 
     def admit_retries(self, rows: list[Row]) -> None:
         """A failed message was the first of its key, so it may go at any time. It goes alone, and past any hold."""
@@ -130,7 +132,6 @@ class Backlog:
         seq, key = batch.rows[0][:2]
         if failure is None:
             self.outcomes.delivered.extend(map(seq_of, batch.rows))
-            self.outcomes.bytes += batch.bytes
             return True
         if failure.fault == "message":
             self._lift_outage(seq)

@@ -24,10 +24,10 @@ class Pump:
         self._instruments = instruments
         self._closed = threading.Event()
         self._wake = threading.Event()
-        self.sessions = [Session(config.database, self._closed, greeting=name) for name in ("", *["make_room"] * 3)]
-        self.upkeep = Upkeep(config, self.sessions[0], self._wake.set)
-        self.reader = Reader(self.sessions[1], self._wake.set)
-        self.settler = Settler(self.sessions[2:], self._wake.set)
+        session = partial(Session, config.database, self._closed)
+        self.upkeep = Upkeep(config, session(), self._wake.set)
+        self.reader = Reader(session(is_bulky=True), self._wake.set)
+        self.settler = Settler([session(is_bulky=True), session(is_bulky=True)], self._wake.set)
         self.publisher: Publisher[tuple[Channel, Batch]] = Publisher(config.kafka, self._wake.set)
         self.channels: dict[str, Channel] = {}
         self.stepped_at = time.monotonic()
@@ -49,10 +49,7 @@ class Pump:
         self._follow_grant()
         batches = self._take() if self._sending else []
         # The next fetch starts before this page is produced, so that PostgreSQL and Python work at the same time.
-        if self.reader.is_free:
-            self.settler.forget_written()
-            if self._sending and self._grant.me and not self._lapsed and not self.settler.is_behind:
-                self.reader.start(self._grant.me, [channel for channel in self.channels.values() if channel.lanes])
+        self._read_on()
         if self.reader.active_at > self._poked_for:
             self._poked_for = self.reader.active_at
             self.upkeep.poke()
@@ -61,8 +58,7 @@ class Pump:
             self._instruments.sending(channel, batch)
             send(channel.records.build(batch.rows))
         landed = self._collect()
-        if self._grant.me:
-            self.settler.step(self._grant.me, self.channels.values())
+        self._settle()
         if not (batches or landed):
             self._wake.wait(0.5 if self.settler.is_done and not self.publisher.flights else 0.01)
 
@@ -76,7 +72,7 @@ class Pump:
             self.publisher.cluster.close()
             deadline = time.monotonic() + _FINISH_WRITES
             while not self.settler.is_done and self._grant.me and time.monotonic() < deadline:
-                self.settler.step(self._grant.me, self.channels.values())
+                self._settle()
                 time.sleep(0.005)
         finally:
             self._closed.set()
@@ -84,6 +80,22 @@ class Pump:
             self.upkeep.thread.join(_FINISH_LEAVING)
             self.reader.close()
             self.settler.close()
+
+    def _read_on(self) -> None:
+        if self.reader.is_free and not self.reader.is_lost:
+            self.settler.forget_written()
+            if self._sending and self._grant.me and not self._lapsed and not self.settler.is_behind:
+                self.reader.start(self._grant.me, [channel for channel in self.channels.values() if channel.lanes])
+
+    def _settle(self) -> None:
+        if self._grant.me:
+            self.settler.step(self._grant.me, self.channels.values())
+
+    def _while_kafka_works(self) -> None:
+        self.reader.absorb(self.channels)
+        self._settle()
+        if not any(channel.backlog.waiting for channel in self.channels.values()):
+            self._read_on()
 
     def _follow_grant(self) -> None:
         grant = self.upkeep.grant
@@ -142,7 +154,7 @@ class Pump:
         return taken
 
     def _collect(self) -> bool:
-        flights = self.publisher.collect()
+        flights = self.publisher.collect(self._while_kafka_works)
         for flight in flights:
             channel, batch = flight.tag
             decided = channel.backlog.land(batch, flight.failure)

@@ -16,9 +16,9 @@ from relay.postgres.queries import array
 
 _SWEEP_EVERY = 300  # a scan from zero finds rows that were put in by hand, with numbers of their own
 _RETRIES_AT_ONCE = 500
-# A round costs about as much as 200 messages. So the busier the senders, the longer a fetch lets messages gather:
-# not at all under a trickle, and 5 ms at 3,000 messages a second.
-_GATHER_PER_RATE, _LONGEST_GATHER = 1.7e-6, 0.02
+# A round costs about as much as 200 messages. So the busier the database, the longer a fetch lets messages gather:
+# not at all under a trickle, and at 3,000 messages a second 1.5 ms, and as much again for each open transaction.
+_GATHER_PER_RATE, _LONGEST_GATHER = 0.5e-6, 0.03
 _headers_decoder = json.JSONDecoder(object_pairs_hook=list, parse_int=str, parse_float=str)
 
 
@@ -59,11 +59,11 @@ class _Read:
 
     generations: dict[str, int]
     not_before: float
-    wait: dict[str, object] | None
+    wait: dict[str, float]
     fetch: dict[str, object]
     review: tuple[dict[str, object], dict[str, object]] | None
     fetched_at: float = 0
-    pages: list[Page] | None = None
+    pages: list[Page] = field(default_factory=list)
     retries: list[Page] = field(default_factory=list)
     cleared: set[int] = field(default_factory=set)
 
@@ -118,17 +118,16 @@ class Reader:
             return
 
         floors = self._floors
-        late: dict[str, object] = {"seen": floors.snapshot, "beyond": floors.beyond}
-        late |= {"xids": array(floors.open), "floors": array(floors.open.values())}
         caught_up = all(channel.backlog.caught_up or channel.is_closed for channel in hungry)
-        gather = min(self._rate * _GATHER_PER_RATE, _LONGEST_GATHER) if caught_up and not full else 0
-        wait = None
-        if caught_up and not review and gather < 0.002:
+        busyness = self._rate * (1 + len(floors.open)) if caught_up and not full else 0
+        gather = min(busyness * _GATHER_PER_RATE, _LONGEST_GATHER)
+        wait = {}
+        if caught_up and not review:
             quiet = now - self.active_at
             timeout = 0.002 if full else min(max(quiet / 4, 0.02), max(self._review_at - now, 0.002))
-            wait = late | {"last_seq": floors.last_seq, "quiet": quiet, "timeout": timeout}
+            wait = {"quiet": quiet, "timeout": timeout}
         held = [(channel.queue, key.decode()) for channel in hungry for key in channel.backlog.held_keys]
-        fetch = late | {
+        fetch = {
             "me": me,
             "queues": [channel.queue for channel in hungry],
             "cursors": array(channel.backlog.cursor for channel in hungry),
@@ -138,6 +137,10 @@ class Reader:
             "held_keys": [key for _, key in held],
             "most": PAGE_ROWS,
             "budget": PAGE_BYTES,
+            "seen": floors.snapshot,
+            "xids": array(floors.open),
+            "floors": array(floors.open.values()),
+            "beyond": floors.beyond,
         }
         generations = {channel.queue: channel.backlog.generation for channel in hungry}
         read = _Read(generations, self._fetched_at + gather, wait, fetch, review)
@@ -161,9 +164,8 @@ class Reader:
             read.cleared = {seq for (seq,) in call("cleared", **holds)} if holds else set()
         if (early := read.not_before - time.monotonic()) > 0:
             time.sleep(early)
-        if read.wait is None or call("wait", **read.wait)[0][0]:
-            read.fetched_at = time.monotonic()
-            read.pages = [Page(*row) for row in call("fetch", **read.fetch)]
+        read.pages = [Page(*row) for row in call("wait_and_fetch" if read.wait else "fetch", **read.wait, **read.fetch)]
+        read.fetched_at = time.monotonic()
         return read
 
     def absorb(self, channels: dict[str, Channel]) -> None:
@@ -172,14 +174,12 @@ class Reader:
             return
         read, self._reading = self._reading.result(), None
         self.reviews += read.review is not None
-        if read.pages is None:
-            return
         if not read.pages or not self._floors.follows(read.pages[0].reached, (read.pages[0].seqs or [0])[0]):
             self.is_lost = True
             return
         head, *rest = read.pages
         next_xid, late = head.seqs or (0, None)
-        if head.reached != self._floors.last_seq or read.wait:
+        if head.reached != self._floors.last_seq or (late is not None and late < head.reached):
             self.active_at = time.monotonic()
         self._floors.advance(str(head.headers), head.reached, next_xid)
 

@@ -47,8 +47,7 @@ class Service:
         try:
             while not self._stopping:
                 pump = self._pump = Pump(self._config, instruments)
-                session = Session(config.database, threading.Event())
-                finish = Once(pump, session, config.lease.total_seconds()) if once else None
+                finish = Once(pump, Session(config.database), config.lease.total_seconds()) if once else None
                 try:
                     while not self._stopping and not (self._reloading and self._reload()):
                         pump.step()
@@ -68,7 +67,7 @@ class Service:
 
     def _check_schema(self, patiently: bool) -> None:
         """A sidecar may start before its database, so the daemon waits for it, while still heeding signals."""
-        session = Session(self._config.database, threading.Event())
+        session = Session(self._config.database)
         call = session.call if patiently else session.once
 
         def check() -> None:

@@ -14,7 +14,7 @@ from relay.telemetry import logs
 _Work = list[tuple[Channel, Outcomes]]
 
 # Under a trickle, waiting this long saves a statement and a history row for nearly every message.
-_GATHER = 0.02
+_GATHER = 0.05
 _LOCKED_RETRY = 0.25
 
 

@@ -49,6 +49,11 @@ class Upkeep:
         self.used: set[str] = set()
         self.thread = threading.Thread(target=self._run, name="upkeep", daemon=True)
 
+    @property
+    def tried_at(self) -> float:
+        """When it last turned to the database, whether or not that answered."""
+        return self._session.tried_at
+
     def poke(self) -> None:
         """Something was sent: it may be in a new queue, or scheduled for soon."""
         self._poked.set()
@@ -110,7 +115,7 @@ class Upkeep:
             queues=list(routes),
             busy=array(self.busy.get(queue, 0) | last.lanes.get(queue, 0) for queue in routes),
         )
-        began, lease = self._session.tried_at, config.lease.total_seconds()  # a lease counts from when it was asked for
+        began, lease = self.tried_at, config.lease.total_seconds()  # a lease counts from when it was asked for
         self._beat_at = began + (0.1 if unsettled else min(1, lease / 5))
         self.grant = Grant(me, routes, lanes, began + lease)
         if lanes != last.lanes and not unsettled:

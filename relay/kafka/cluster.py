@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from relay.config.model import topic_problem
+from relay.config.secrets import read_secret
 from relay.errors import ConfigError
 from relay.kafka import settings
 
@@ -117,7 +118,7 @@ class Cluster:
         if self.producer is None:
             self.producer = Producer(settings.producer_settings(self._properties) | {"error_cb": self._on_error})
         elif path := self._properties.get(settings.PASSWORD_FILE):
-            self.producer.set_sasl_credentials(self._properties["sasl.username"], settings.read_secret(path))
+            self.producer.set_sasl_credentials(self._properties["sasl.username"], read_secret(path))
         return self.producer
 
     def _on_error(self, error: KafkaError) -> None:

@@ -89,15 +89,18 @@ class Publisher(Generic[T]):
             flight.failure = Failure("partition", "the producer's queue is full")
         flight.expected = count
 
-    def collect(self) -> list[Flight[T]]:
-        """Sends what was handed over, waits a little for it, and returns the flights that have ended."""
+    def collect(self, meanwhile: Callable[[], None] = lambda: None) -> list[Flight[T]]:
+        """Sends what was handed over, waits a little for it, and returns the flights that have ended.
+
+        `meanwhile` is called again and again during the wait, and must not send.
+        """
         producer = self.cluster.producer
         try:
             if producer is not None and self.flights:
                 young = [flight for flight in self.flights if flight.sent_at > time.monotonic() - _PATIENCE]
                 deadline = time.monotonic() + _PATIENCE
                 while producer.flush(0.002) and not all(f.landed for f in young) and time.monotonic() < deadline:
-                    pass
+                    meanwhile()
             else:
                 self.cluster.serve()
         except KafkaException as error:

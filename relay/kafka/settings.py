@@ -4,11 +4,11 @@ import time
 from collections.abc import Mapping
 from difflib import get_close_matches
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from confluent_kafka import KafkaException, Producer
 
+from relay.config.secrets import read_secret
 from relay.errors import ConfigError
 
 _ONE_BATCH = "the relay forms and times its own batches, one in flight per partition, to keep each key in order"
@@ -124,13 +124,6 @@ def batch_limit(properties: Mapping[str, str]) -> int:
 
 def request_timeout(properties: Mapping[str, str]) -> float:
     return int((_DEFAULTS | dict(properties))["socket.timeout.ms"]) / 1000
-
-
-def read_secret(path: str) -> str:
-    try:
-        return Path(path).read_text("utf-8-sig", "replace").rstrip("\r\n")
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
 
 
 def msk_token(region: str) -> tuple[str, float]:

@@ -14,6 +14,7 @@ import tenacity
 from psycopg.conninfo import conninfo_to_dict
 
 from relay.config.model import Database
+from relay.config.secrets import read_secret
 from relay.errors import ConfigError
 from relay.postgres.queries import query
 from relay.telemetry import logs
@@ -36,12 +37,14 @@ def connect_arguments(database: Database) -> dict[str, Any]:
     """Called for each new connection, so a password file is read anew."""
     arguments: dict[str, Any] = _DEFAULTS | conninfo_to_dict(database.url) | {"client_encoding": "UTF8"}
     if database.password_file:
-        try:
-            arguments["password"] = database.password_file.read_text("utf-8-sig", "replace").rstrip("\r\n")
-        except OSError as error:
-            raise ConfigError(f"database.password_file: {database.password_file}: {error.strerror}") from None
-    # Prepared statements are session state, which a transaction pooler loses.
+        arguments["password"] = read_secret(database.password_file)
     return arguments | {"autocommit": True, "prepare_threshold": None}
+
+
+def prepare_if_direct(connection: psycopg.BaseConnection[Any], backend_pid: int) -> None:
+    """Prepared statements are session state, which a pooler can lose. A pooler shows itself by inventing its pid."""
+    if backend_pid == connection.info.backend_pid:
+        connection.prepare_threshold = 5
 
 
 def connect(database: Database) -> Connection:
@@ -78,10 +81,12 @@ def until_it_works(action: Callable[[], T], stop: threading.Event) -> T:
 class Session:
     """Runs named queries, each as one self-contained transaction, so a frozen caller holds no lock."""
 
-    def __init__(self, database: Database, stop: threading.Event, timeout: float = 15, greeting: str = "") -> None:
-        self._greeting = greeting  # a query for each new connection
+    def __init__(
+        self, database: Database, stop: threading.Event | None = None, timeout: float = 15, is_bulky: bool = False
+    ) -> None:
+        self._is_bulky = is_bulky  # its queries pass megabytes through the server's memory
         self._database = database
-        self._stop = stop
+        self._stop = stop or threading.Event()
         self._timeout = timeout
         self._connection: Connection | None = None
         self._read_committed = True
@@ -109,8 +114,9 @@ class Session:
         connection = self._connection = connect(self._database)
         self._read_committed = True
         self._read_committed = self._run(connection, query("isolation"), {}) == [("read committed",)]
-        if self._greeting:
-            self._run(connection, query(self._greeting), {})
+        prepare_if_direct(connection, self._run(connection, query("backend_pid"), {})[0][0])
+        if self._is_bulky:
+            self._run(connection, query("make_room"), {})
         return connection
 
     def _run(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> list[Any]:

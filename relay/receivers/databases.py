@@ -23,7 +23,7 @@ from pydantic import ValidationError
 from relay.client.adapters import Parameters, Rows, aexecute, execute, lineage
 from relay.config.model import Database as Address
 from relay.errors import ConfigError
-from relay.postgres.connection import Session, connect_arguments
+from relay.postgres.connection import Session, connect_arguments, prepare_if_direct
 from relay.postgres.queries import query
 
 T = TypeVar("T")
@@ -121,18 +121,12 @@ def never_awaitable(result: object) -> None:
         raise TypeError("the handler returned an awaitable: declare it, and any wrapper around it, with `async def`")
 
 
-def _prepare_if_direct(connection: Any, rows: Rows) -> None:
-    """Prepared statements save a handler's queries their planning. A pooler, which could lose them, invents its pid."""
-    if rows[0][0] == connection.info.backend_pid:
-        connection.prepare_threshold = 5
-
-
 def _configure(connection: Any) -> None:
-    _prepare_if_direct(connection, connection.execute(query("backend_pid")).fetchall())
+    prepare_if_direct(connection, *connection.execute(query("backend_pid")).fetchone())
 
 
 async def _aconfigure(connection: Any) -> None:
-    _prepare_if_direct(connection, await (await connection.execute(query("backend_pid"))).fetchall())
+    prepare_if_direct(connection, *await (await connection.execute(query("backend_pid"))).fetchone())
 
 
 class _Psycopg(Database):
@@ -170,7 +164,7 @@ class _Psycopg(Database):
     def call(self, name: str, /, **parameters: object) -> Rows:
         thread = threading.get_ident()
         if thread not in self._sessions:
-            self._sessions[thread] = Session(self._address, threading.Event(), timeout=60)
+            self._sessions[thread] = Session(self._address, timeout=60)
         return self._sessions[thread].once(name, **parameters)
 
     def close(self) -> None:

@@ -21,8 +21,10 @@ from relay.client.sending import asend, send
 from relay.errors import ConfigError, MessageError
 from relay.message import Message
 from relay.receivers.databases import Transaction
-from relay.receivers.runner import NotStartedError, Receiver, Runner, loggable
-from relay.receivers.worker import LeasedMessage, Worker, ack_first
+from relay.receivers.leases import LeasedMessage, ack_first
+from relay.receivers.pulling import PullQueues
+from relay.receivers.receiver import Receiver
+from relay.receivers.runner import NotStartedError, Runner, loggable
 from relay.telemetry import logs
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -129,7 +131,7 @@ class Inbox(Receiver):
         self._settings = {**_DEFAULTS, **kafka, **_FIXED, "group.id": group}
         self._topics: dict[str, tuple[_Subscription, Runner[InboxMessage]]] = {}
         self._partitions: dict[tuple[str | None, int | None], _Partition] = {}
-        self._retries = Worker(self._database, concurrency=2)
+        self._retries = PullQueues(self._database, self._patiently, concurrency=2)
 
     def handler(
         self,
@@ -161,7 +163,7 @@ class Inbox(Receiver):
             runner.check_database()
             if retry_queue:
                 retrier = Runner(self._database, function, claim_retried, "postgresql", 1, partial(_restore, scope))
-                self._retries._add(retry_queue, retrier)
+                self._retries.add(retry_queue, retrier)
             self._topics[topic] = subscription, runner
             return function
 
@@ -182,16 +184,15 @@ class Inbox(Receiver):
 
     @contextmanager
     def _retrying(self) -> Iterator[Future[None] | None]:
+        # First, since a queue that is not declared would hand its messages to a route.
+        for queue in self._retries.runners:
+            for batch in self._retries.receive(queue, 1):
+                self._retries.work(queue, batch)
         with ThreadPoolExecutor(1) as thread:
-            self._retries._stopping = False
-            # First, since a queue that is not declared would hand its messages to a route.
-            for queue in self._retries._runners:
-                for batch in self._retries._receive(queue, 1):
-                    self._retries._work(queue, batch)
             try:
-                yield thread.submit(self._retries._serve) if self._retries._runners else None
+                yield thread.submit(self._retries.serve, lambda: self._stopping) if self._retries.runners else None
             finally:
-                self._retries.stop()
+                self.stop()
 
     @contextmanager
     def _consuming(self) -> Iterator[Consumer]:

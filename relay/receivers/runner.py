@@ -1,23 +1,17 @@
 """Runs handlers in transactions, for the Worker and the Inbox alike."""
 
-import asyncio
 import inspect
-import signal
 import sysconfig
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-import tenacity
-
 from relay.errors import RelayError, TransactionError
 from relay.message import Message
-from relay.receivers.databases import Database, Loop, Transaction, open_database
-from relay.telemetry import logs, traces
+from relay.receivers.databases import Database, Transaction
+from relay.telemetry import traces
 
 M = TypeVar("M", bound=Message)
 
@@ -29,15 +23,20 @@ _BATCH_SECONDS = 0.05
 _LOWERED_SECONDS = 30
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__
 
 
+def root_cause(error: BaseException) -> str:
+    """The first line of the driver's own error, under whatever a framework has wrapped around it."""
+    return str(list(_causes(error))[-1]).partition("\n")[0]
+
+
 def sqlstate(error: BaseException) -> str | None:
     """The PostgreSQL error code, through whatever a framework has wrapped around it."""
-    codes = (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) for cause in causes(error))
+    codes = (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) for cause in _causes(error))
     return next(filter(None, codes), None)
 
 
@@ -134,76 +133,3 @@ class Runner(Generic[M]):
                 transaction.run(self.handler, message)
         except Exception as error:
             raise _RaisedError(error) from None
-
-
-class Receiver:
-    """What a Worker and an Inbox have in common: a database, and running until told to stop."""
-
-    def __init__(self, db: Any, connections: int) -> None:
-        self._loop = Loop()
-        self._database = db if isinstance(db, Database) else open_database(db, self._loop, connections)
-        self._stopping = False
-
-    def run(self) -> None:
-        """Runs until `stop()`, SIGTERM or Ctrl-C, and lets the handlers that have started finish."""
-        with self._stopped_by_signals():
-            self._run_and_close()
-
-    async def arun(self) -> None:
-        """`run` for an application that has an event loop, on which async handlers then run. Cancel it to stop."""
-        self._loop.loop = asyncio.get_running_loop()
-        running = asyncio.ensure_future(asyncio.to_thread(self._run_and_close))
-        with self._stopped_by_signals(and_pass_on=True):
-            try:
-                await asyncio.shield(running)
-            except asyncio.CancelledError:
-                self.stop()
-                await running
-                raise
-
-    def stop(self) -> None:
-        self._stopping = True
-
-    def _serve(self) -> None:
-        raise NotImplementedError
-
-    def _run_and_close(self) -> None:
-        try:
-            self._serve()
-        finally:
-            self._stopping = False
-            self._database.close()
-
-    def _patiently(self, name: str, /, **parameters: object) -> Sequence[Sequence[Any]]:
-        """Runs a named query through an outage. Returns no rows if told to stop first."""
-
-        def is_outage(error: BaseException) -> bool:
-            return isinstance(error, Exception) and (sqlstate(error) or "")[:2] not in ("22", "3F", "42", "RL")
-
-        def report(state: tenacity.RetryCallState) -> None:
-            if state.outcome and (error := state.outcome.exception()):
-                logs.trouble("database.unavailable", error=str(list(causes(error))[-1]).partition("\n")[0])
-
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_outage),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=2),
-            stop=lambda _: self._stopping,
-            after=report,
-            retry_error_callback=lambda _: (),
-        )(self._database.call, name, **parameters)
-
-    @contextmanager
-    def _stopped_by_signals(self, and_pass_on: bool = False) -> Iterator[None]:
-        def on_signal(number: int, frame: Any) -> None:
-            self.stop()
-            signal.signal(number, before[number])  # a second signal does not wait
-            if and_pass_on and callable(earlier := before[number]):
-                earlier(number, frame)
-
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        before: dict[int, Any] = {number: signal.signal(number, on_signal) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)

@@ -43,9 +43,9 @@ BEGIN
     END IF;
 END $$;
 
--- Checks a new or edited message and gives it its place. Setting seq to null sends a message to the
--- back of its queue afresh. Every expression here is paid for by every send, hence the single test; and it runs with
--- the sender's own rights, because switching role and search_path would add a sixth.
+-- Checks a new or edited message and gives it its place. Setting seq to null sends a message to the back of its
+-- queue afresh. Each transaction pays to set up every expression that it reaches, so a plain message meets only three.
+-- It runs with the sender's own rights, because switching role and search_path would add a sixth to the cost.
 CREATE OR REPLACE FUNCTION relay.admit() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     NEW.size := coalesce(octet_length(NEW.payload::text), octet_length(NEW.payload_bytes), 0)
@@ -54,46 +54,44 @@ BEGIN
     IF (NEW.size <= 1000000 AND num_nonnulls(NEW.payload::jsonb, NEW.payload_bytes) = 1 AND NOT NEW.tombstone
         AND octet_length(NEW.queue) BETWEEN 1 AND 249 AND coalesce(octet_length(NEW.key), 0) <= 1024
         AND (NEW.headers IS NULL OR NOT NEW.headers @? 'strict $.* ? (@.type() == "object" || @.type() == "array")')
-        AND (NEW.deliver_at IS NULL OR NEW.deliver_at BETWEEN 'epoch' AND '9999-12-30Z')) IS NOT TRUE
+        AND (NEW.deliver_at IS NULL OR NEW.deliver_at BETWEEN 'epoch' AND '9999-12-30Z') AND NEW.id IS NOT NULL)
+        IS NOT TRUE
     THEN
+        NEW.id := coalesce(NEW.id, gen_random_uuid());
         NEW.headers := nullif(NEW.headers, 'null');
         NEW.deliver_at := CASE WHEN NEW.deliver_at >= 'epoch' THEN NEW.deliver_at END;  -- such as -infinity
         NEW.tombstone := NEW.tombstone IS TRUE;
         PERFORM relay.check_message(NEW, OLD.size), NEW.payload::jsonb;
     END IF;
+    -- Until a pull queue has been declared, a look at this sequence saves the query below.
+    IF TG_OP = 'INSERT' AND NEW.deliver_at IS NULL AND pg_sequence_last_value('relay.queues_number_seq') IS NULL THEN
+        RETURN NEW;
+    END IF;
 
-    IF NEW.seq IS NOT NULL THEN
-        -- A restored row keeps its place, and so does an edited one unless the edit moves it.
-        IF TG_OP = 'INSERT' OR NEW.stage = 'dead' THEN
-            RETURN NEW;
-        ELSIF (NEW.queue, NEW.key, NEW.deliver_at) IS NOT DISTINCT FROM (OLD.queue, OLD.key, OLD.deliver_at) THEN
+    -- A restored row keeps its place, and so does an edited one unless the edit moves it.
+    IF TG_OP = 'UPDATE' THEN
+        IF NEW.seq IS NOT NULL AND (NEW.stage = 'dead'
+            OR (NEW.queue, NEW.key, NEW.deliver_at) IS NOT DISTINCT FROM (OLD.queue, OLD.key, OLD.deliver_at))
+        THEN
             IF NEW.fault IS NOT NULL THEN
                 NEW.due_at := clock_timestamp();
             END IF;
             RETURN NEW;
         END IF;
-    END IF;
-    IF TG_OP = 'UPDATE' THEN
-        SELECT 0, 0, NULL, NULL, NULL, NULL, NULL
-        INTO NEW.attempts, NEW.rejections, NEW.fault, NEW.last_error, NEW.due_at, NEW.lease_token, NEW.lease_expires_at;
+        SELECT 'push', 0, 0, NULL, NULL, NULL, NULL, NULL, pg_current_xact_id()
+        INTO NEW.stage, NEW.attempts, NEW.rejections, NEW.fault, NEW.last_error, NEW.due_at, NEW.lease_token,
+             NEW.lease_expires_at, NEW.xid;
+        NEW.seq := nextval('relay.seq');
+    ELSIF NEW.stage <> 'push' THEN
+        RETURN NEW;
     END IF;
 
-    -- The transaction id comes first: relay.fetch() relies on whoever holds a number having one.
-    NEW.xid := pg_current_xact_id();
-    NEW.seq := nextval('relay.seq');
-    NEW.id := coalesce(NEW.id, gen_random_uuid());
-    NEW.created_at := coalesce(NEW.created_at, clock_timestamp());
     IF NEW.deliver_at > clock_timestamp() THEN
         NEW.stage := 'scheduled';
         NEW.due_at := NEW.deliver_at;
-    -- Until a pull queue has been declared, a look at this sequence saves the query, a quarter of the trigger's time.
-    ELSIF pg_sequence_last_value('relay.queues_number_seq') IS NULL THEN
-        NEW.stage := 'push';
     ELSIF EXISTS (SELECT FROM relay.queues q WHERE q.name = NEW.queue) THEN
         NEW.stage := 'pull';
         NEW.due_at := clock_timestamp();
-    ELSE
-        NEW.stage := 'push';
     END IF;
     RETURN NEW;
 END $$;

@@ -49,6 +49,15 @@ BEGIN
     RETURN promoted;
 END $$;
 
+-- ROW() would expand a payload that is stored outside its row, only for history to compress it again.
+-- Assigning to a field copies it as it is.
+CREATE OR REPLACE FUNCTION relay.with_payload(INOUT message relay.delivered, payload json, payload_bytes bytea)
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    message.payload := payload;
+    message.payload_bytes := payload_bytes;
+END $$;
+
 -- Moves delivered messages of one queue into history, and returns how many. Even when none are kept, a
 -- count stays for a minute: it gives the rate in status, and tells other relays that the queue is in use.
 CREATE OR REPLACE FUNCTION relay.archive(queue text, rows tid[], keep interval) RETURNS integer
@@ -60,8 +69,12 @@ DECLARE
 BEGIN
     WITH gone AS (
         DELETE FROM relay.outbox WHERE ctid = ANY (rows)
-        RETURNING seq, CASE WHEN kept THEN
-            (seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error)::relay.delivered
+        RETURNING seq, CASE
+            WHEN NOT kept THEN NULL
+            WHEN size < 8000 THEN
+                (seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error)::relay.delivered
+            ELSE relay.with_payload(
+                (seq, created_at, deliver_at, id, attempts, key, headers, NULL, NULL, last_error), payload, payload_bytes)
         END AS message
     )
     INSERT INTO relay.history (delivered_at, expires_at, first_seq, last_seq, count, queue, messages)

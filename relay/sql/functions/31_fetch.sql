@@ -19,27 +19,24 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.last_seq() RETURNS bigint LANGUAGE sql
 RETURN coalesce(pg_sequence_last_value('relay.seq'), 0);
 
--- Returns true once a message may have been committed since the last fetch, or false at the timeout.
+-- Returns once the sequence has left `last_seq`, or at the timeout. Given the snapshot of a fetch, it waits on
+-- until a transaction that may hold a message has ended.
 -- This stands in for LISTEN: NOTIFY would make every sender's commit take a cluster-wide lock.
 -- The longer it has been quiet, the less often it looks.
 CREATE OR REPLACE FUNCTION relay.wait(
     last_seq bigint, quiet float8, timeout float8,
     seen pg_snapshot DEFAULT NULL, xids xid8[] DEFAULT '{}', floors bigint[] DEFAULT '{}', beyond bigint DEFAULT NULL
-) RETURNS boolean LANGUAGE plpgsql AS $$
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     started timestamptz := clock_timestamp();
     waited float8;
     slept text;
 BEGIN
     LOOP
-        IF relay.last_seq() <> last_seq OR relay.late_floor(seen, xids, floors, beyond) < last_seq THEN
-            RETURN true;
-        END IF;
         waited := date_part('epoch', clock_timestamp() - started);
-        IF waited >= timeout THEN
-            RETURN false;
-        END IF;
-        slept := pg_sleep(least(greatest((quiet + waited) / 100, 0.0009), 0.03, timeout - waited));
+        EXIT WHEN waited >= timeout OR CASE WHEN seen IS NULL THEN relay.last_seq() <> last_seq
+                                            ELSE relay.late_floor(seen, xids, floors, beyond) < relay.last_seq() END;
+        slept := pg_sleep(least(greatest((quiet + waited - 0.5) / 100, 0.0009), 0.03, timeout - waited));
     END LOOP;
 END $$;
 
@@ -153,6 +150,18 @@ BEGIN
         END IF;
         RETURN NEXT page;
     END LOOP;
+END $$;
+
+-- Both in one trip. The fetch takes its snapshot after the wait.
+CREATE OR REPLACE FUNCTION relay.wait_and_fetch(
+    quiet float8, timeout float8,
+    me uuid, queues text[], cursors bigint[], lanes bigint[], limits integer[], held_queues text[], held_keys text[],
+    most integer, budget bigint, seen pg_snapshot, xids xid8[], floors bigint[], beyond bigint
+) RETURNS SETOF relay.page LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.wait(NULL, quiet, timeout, seen, xids, floors, beyond);
+    RETURN QUERY SELECT * FROM relay.fetch(
+        me, queues, cursors, lanes, limits, held_queues, held_keys, most, budget, seen, xids, floors, beyond);
 END $$;
 
 -- Failed messages whose retry is due. Each was the first of its key when it failed, so it can go at any time.

@@ -13,7 +13,7 @@ FROM (VALUES
     ('{receive,run,admin}', true, '{prune}'),
     ('{receive,run,admin}', false, '{wait,last_seq}'),
     ('{run,admin}', true, '{discover,promote_all,fetch,fetch_retries,cleared,remaining,settle,fail}'),
-    ('{run,admin}', false, '{heartbeat,leave,backlog,status}'),
+    ('{run,admin}', false, '{wait_and_fetch,heartbeat,leave,backlog,status}'),
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find}'),
     ('{}', false, '{wake}')
 ) e (access, pinned, names)
@@ -67,4 +67,6 @@ END $$;
 
 -- An application can lock a row in the instant between settle's look and its delete. Then it gives up and retries.
 ALTER FUNCTION relay.settle SET lock_timeout = '200ms' SET work_mem = '32MB';
-ALTER FUNCTION relay.fetch SET work_mem = '32MB';  -- a page passes through memory, and should not spill to disk
+-- A page passes through memory, and should not spill to disk.
+ALTER FUNCTION relay.fetch SET work_mem = '32MB';
+ALTER FUNCTION relay.wait_and_fetch SET work_mem = '32MB';

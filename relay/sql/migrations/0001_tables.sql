@@ -16,14 +16,15 @@ CREATE TYPE relay.stage AS ENUM ('dead', 'scheduled', 'push', 'pull');
 CREATE TYPE relay.fault AS ENUM ('message', 'partition', 'topic');
 
 CREATE TABLE relay.outbox (
+    -- The transaction id comes first: relay.fetch() relies on whoever holds a number having one.
+    seq bigint NOT NULL DEFAULT CASE WHEN pg_current_xact_id() IS NOT NULL THEN nextval('relay.seq') END,
+    xid xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    created_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     -- Set by relay.admit().
-    seq bigint NOT NULL,
-    xid xid8 NOT NULL,
-    created_at timestamptz NOT NULL,
-    stage relay.stage NOT NULL,
+    stage relay.stage NOT NULL DEFAULT 'push',
     size integer NOT NULL,
     -- Set by the sender.
-    id uuid NOT NULL,
+    id uuid NOT NULL DEFAULT gen_random_uuid(),
     tombstone boolean NOT NULL DEFAULT false,
     queue text COLLATE "C" NOT NULL,
     key text COLLATE "C",
@@ -79,6 +80,10 @@ CREATE TABLE relay.history (
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, toast.autovacuum_vacuum_scale_factor = 0.05);
 CREATE INDEX history_time ON relay.history (delivered_at);
 CREATE INDEX history_expiry ON relay.history (expires_at);
+
+-- A message that fits in a page once compressed stays in its row, which halves the cost of one of 4 KiB.
+ALTER TABLE relay.outbox ALTER queue SET STORAGE MAIN, ALTER key SET STORAGE MAIN, ALTER headers SET STORAGE MAIN,
+    ALTER payload SET STORAGE MAIN, ALTER payload_bytes SET STORAGE MAIN;
 
 DO $$ BEGIN
     ALTER TABLE relay.outbox ALTER payload SET COMPRESSION lz4, ALTER payload_bytes SET COMPRESSION lz4;

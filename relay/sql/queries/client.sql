@@ -1,12 +1,22 @@
 -- These run on any of the supported drivers, so they take and return only text, numbers and bytes.
 
 -- name: send_many
+-- Each parameter is a column. Names and keys may hold anything, so they come as JSON arrays. The rest are joined
+-- by a control character, which saves escaping them and reading that back.
 INSERT INTO relay.outbox (id, queue, key, payload, payload_bytes, tombstone, headers, deliver_at)
-SELECT id, queue, key, payload::json, decode(payload_bytes, 'hex'), tombstone IS TRUE, headers::jsonb,
-       coalesce(deliver_at, statement_timestamp() + make_interval(secs => delay))
-FROM jsonb_to_recordset(%(messages)s::text::jsonb) m (
-    id uuid, queue text, key text, payload text, payload_bytes text, tombstone boolean, headers text,
-    deliver_at timestamptz, delay float8)
+SELECT id::uuid, queue, key, payload::json, payload_bytes::bytea, tombstone IS NOT NULL, headers::jsonb,
+       coalesce(deliver_at::timestamptz, statement_timestamp() + make_interval(secs => delay::float8))
+FROM (
+    SELECT json_array_elements_text(%(queue)s::text::json) AS queue,
+           json_array_elements_text(%(key)s::text::json) AS key,
+           unnest(string_to_array(%(id)s::text, chr(30), '-')) AS id,
+           unnest(string_to_array(%(payload)s::text, chr(30), '-')) AS payload,
+           unnest(string_to_array(%(payload_bytes)s::text, chr(30), '-')) AS payload_bytes,
+           unnest(string_to_array(%(tombstone)s::text, chr(30), '-')) AS tombstone,
+           unnest(string_to_array(%(headers)s::text, chr(30), '-')) AS headers,
+           unnest(string_to_array(%(deliver_at)s::text, chr(30), '-')) AS deliver_at,
+           unnest(string_to_array(%(delay)s::text, chr(30), '-')) AS delay
+) given
 
 -- name: cancel
 SELECT relay.cancel(%(id)s::text::uuid, %(queue)s::text, %(key)s::text)
@@ -56,6 +66,3 @@ SELECT set_config('lock_timeout', '100ms', true)
 
 -- name: transaction_id
 SELECT pg_current_xact_id_if_assigned()::text
-
--- name: backend_pid
-SELECT pg_backend_pid()

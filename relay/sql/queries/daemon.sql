@@ -20,8 +20,11 @@ SELECT relay.last_seq()
 -- name: remaining
 SELECT * FROM relay.remaining(%(queues)s::text[], %(last)s)
 
--- name: wait
-SELECT relay.wait(%(last_seq)s, %(quiet)s, %(timeout)s, %(seen)s, %(xids)s, %(floors)s, %(beyond)s)
+-- name: wait_and_fetch
+SELECT * FROM relay.wait_and_fetch(
+    %(quiet)s, %(timeout)s,
+    %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(limits)s::integer[],
+    %(held_queues)s::text[], %(held_keys)s::text[], %(most)s, %(budget)s, %(seen)s, %(xids)s, %(floors)s, %(beyond)s)
 
 -- name: fetch
 SELECT * FROM relay.fetch(

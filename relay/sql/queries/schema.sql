@@ -1,3 +1,6 @@
+-- name: backend_pid
+SELECT pg_backend_pid()
+
 -- name: isolation
 SELECT current_setting('default_transaction_isolation')
 
