@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from operator import itemgetter
 
 import psycopg
 from opentelemetry import metrics
@@ -24,7 +23,8 @@ _MOST_QUEUES = 200  # further queues share the label "_other"
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
 _LATENCY_SAMPLES_A_SECOND = 200
 _BACKLOG_FRESH_FOR = 2
-_is_sampled = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-.[13579bdf]").fullmatch
+_SAMPLED = frozenset("13579bdf")  # how a sampled traceparent ends: a quick test, since every message may carry one
+_is_traceparent = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
 
 
 class Instruments:
@@ -62,9 +62,9 @@ class Instruments:
         if self._tracing:
             self._spans[id(batch)] = [
                 traces.start("send", "kafka", channel.topic, row[ID].decode(), dict(row[HEADERS]))
-                for row in filter(itemgetter(HEADERS), batch.rows)
+                for row in batch.rows
                 for name, value in row[HEADERS]
-                if name == "traceparent" and _is_sampled(str(value))
+                if name == "traceparent" and value and value[-1] in _SAMPLED and _is_traceparent(str(value))
             ]
 
     def landed(self, channel: Channel, batch: Batch, failure: Failure | None, decided: bool) -> None:

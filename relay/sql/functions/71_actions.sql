@@ -61,54 +61,66 @@ DECLARE
     after text := format('(m.queue, m.stage, m.seq) > (%L, %L, %L)', place ->> 0, place ->> 1, place ->> 2);
     upto text := 'true';
     edge relay.outbox;
-    m record;
+    queues text[];
+    stages relay.stage[];
+    seqs bigint[];
 BEGIN
-    EXECUTE format('SELECT queue, stage, seq FROM relay.outbox m WHERE %s ORDER BY queue, stage, seq OFFSET 100000 LIMIT 1',
+    EXECUTE format('SELECT queue, stage, seq FROM relay.outbox m WHERE %s ORDER BY queue, stage, seq OFFSET 10000 LIMIT 1',
                    after) INTO edge.queue, edge.stage, edge.seq;
     place := NULL;
     IF edge.seq IS NOT NULL THEN
         place := jsonb_build_array(edge.queue, edge.stage, edge.seq);
         upto := format('(m.queue, m.stage, m.seq) <= (%L, %L, %L)', edge.queue, edge.stage, edge.seq);
     END IF;
-    count := 0;
-    FOR m IN EXECUTE format(
-        'SELECT queue, stage, seq, row_number() OVER (ROWS UNBOUNDED PRECEDING) AS nth FROM (SELECT * FROM relay.waiting m '
+    EXECUTE format(
+        'SELECT array_agg(queue), array_agg(stage), array_agg(seq), count(*) FROM (SELECT * FROM relay.waiting m '
         'WHERE %s AND %s AND %s AND %s ORDER BY queue, stage, seq LIMIT 2000) chosen', after, upto, condition,
         CASE action WHEN 'retry' THEN 'm.state IN (''dead'', ''retrying'')' WHEN 'discard' THEN 'm.stage <> ''dead'''
                     WHEN 'move' THEN format('m.queue <> %L', target) ELSE 'true' END)
-    LOOP
-        IF m.nth = 2000 THEN
-            place := jsonb_build_array(m.queue, m.stage, m.seq);
-        END IF;
-        IF NOT dry_run THEN
-            CONTINUE WHEN NOT relay.act_on_one(action, target, m.queue, m.stage, m.seq);
-        END IF;
-        count := count + 1;
-    END LOOP;
-    met := FOUND;
+    INTO queues, stages, seqs, count;
+    met := count > 0;
+    IF count = 2000 THEN
+        place := jsonb_build_array(queues[count], stages[count], seqs[count]);
+    END IF;
+    IF NOT dry_run THEN
+        count := relay.act_on_chosen(action, target, queues, stages, seqs);
+    END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION relay.act_on_one(action text, target text, q text, s relay.stage, n bigint) RETURNS boolean
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
+-- Locks the messages in the order given, and returns how many it changed. Plan: the primary key, then each address.
+CREATE OR REPLACE FUNCTION relay.act_on_chosen(action text, target text, queues text[], stages relay.stage[], seqs bigint[])
+RETURNS bigint LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
+    rows tid[] := ARRAY(
+        SELECT locked.ctid FROM unnest(queues, stages, seqs) c (queue, stage, seq), LATERAL (
+            SELECT ctid FROM relay.outbox WHERE queue = c.queue AND stage = c.stage AND seq = c.seq FOR UPDATE) locked);
     place tid;
+    changed bigint := 0;
 BEGIN
-    SELECT ctid INTO place FROM relay.outbox WHERE queue = q AND stage = s AND seq = n FOR UPDATE;
     IF action = 'purge' THEN
-        DELETE FROM relay.outbox WHERE ctid = place;
+        DELETE FROM relay.outbox WHERE ctid = ANY (rows);
+        RETURN cardinality(rows);
     ELSIF action = 'discard' THEN
         UPDATE relay.outbox SET stage = 'dead', due_at = NULL, fault = NULL, lease_token = NULL, lease_expires_at = NULL,
             last_error = coalesce(last_error, 'discarded')
-        WHERE ctid = place;
-    ELSIF action = 'move' THEN
-        UPDATE relay.outbox SET queue = target WHERE ctid = place;
-    ELSIF s = 'dead' THEN
-        UPDATE relay.outbox SET seq = NULL WHERE ctid = place;
-    ELSE
-        UPDATE relay.outbox SET due_at = clock_timestamp()
-        WHERE ctid = place AND (lease_expires_at > clock_timestamp()) IS NOT TRUE;
+        WHERE ctid = ANY (rows);
+        RETURN cardinality(rows);
     END IF;
-    RETURN FOUND;
+    -- One at a time, since the order in which they take new numbers matters.
+    FOREACH place IN ARRAY rows LOOP
+        IF action = 'move' THEN
+            UPDATE relay.outbox SET queue = target WHERE ctid = place;
+        ELSE
+            UPDATE relay.outbox SET seq = NULL WHERE ctid = place AND stage = 'dead';
+            IF NOT FOUND THEN
+                UPDATE relay.outbox SET due_at = clock_timestamp()
+                WHERE ctid = place AND (lease_expires_at > clock_timestamp()) IS NOT TRUE;
+            END IF;
+        END IF;
+        changed := changed + FOUND::integer;
+    END LOOP;
+    RETURN changed;
 END $$;
 
 -- One step of act() through history. Batches can overlap in their numbers, so a step covers a range of numbers, and

@@ -113,7 +113,7 @@ def held_open(rig: Rig) -> Results:
         "old snapshot": "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1",
         "open sender": "SELECT relay.send('uncommitted', '1')",
     }
-    return rig.alternate({name: partial(trial, statement) for name, statement in trials.items()}, runs=1)
+    return rig.alternate({name: partial(trial, statement) for name, statement in trials.items()})
 
 
 def scheduled(rig: Rig) -> Results:
@@ -140,13 +140,13 @@ def scheduled(rig: Rig) -> Results:
 
 
 def telemetry(rig: Rig) -> Results:
-    """Both sides carry a traceparent on 1% of the messages. One exports their spans and is scraped."""
+    """Every message has a traceparent, and 1% of those are sampled. One side exports their spans and is scraped."""
     http, sink = free_port(), free_port()
     traced = (
-        "UPDATE relay.outbox SET headers = jsonb_build_object('traceparent', "
-        "'00-' || md5(seq::text) || '-' || left(md5(seq::text), 16) || '-01') WHERE seq % 100 = 0"
+        "jsonb_build_object('traceparent', "
+        "'00-' || md5(n::text) || '-' || left(md5(n::text), 16) || '-0' || (n % 100 = 0)::integer)"
     )
-    backlog, scraped_at = Backlog(500_000, after=traced), [0.0]
+    backlog, scraped_at = Backlog(500_000), [0.0]
 
     def scrape() -> None:
         if time.monotonic() > scraped_at[0] + 5:
@@ -154,11 +154,11 @@ def telemetry(rig: Rig) -> Results:
             urlopen(f"http://127.0.0.1:{http}/metrics").read()
 
     environment = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{sink}"}
-    watched = OutboxRelay(settings={"http": f"127.0.0.1:{http}", "environment": environment})
+    watched = OutboxRelay(settings={"http": f"127.0.0.1:{http}", "environment": environment}, own_headers=traced)
     with Program(sys.executable, "-c", _OTLP_SINK, sink, port=sink):
         return rig.alternate(
             {
-                "off": partial(drain, rig, RELAY, backlog),
+                "off": partial(drain, rig, OutboxRelay(own_headers=traced), backlog),
                 "on": partial(drain, rig, watched, replace(backlog, meanwhile=scrape)),
             }
         )
@@ -174,6 +174,7 @@ CASES: dict[str, Callable[[Rig], Results]] = {
     "distant": side_by_side(_DISTANT),
     "queues": side_by_side(Backlog(400_000, queues=200, partitions=1)),
     "hot-key": variants(relay=replace(_DISTANT, keys=1)),
+    "16mib": variants(relay=Backlog(30, size=2**24 - 100, before="SELECT relay.set_max_message_bytes(16777216)")),
     "statistics": variants(
         none=Backlog(300_000, before=_NO_VACUUM),
         stale=Backlog(300_000, before=f"{_NO_VACUUM}; ANALYZE"),

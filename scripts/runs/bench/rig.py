@@ -42,6 +42,7 @@ class Rig:
         settings = {"shared_buffers": "2GB", "max_wal_size": "16GB", "checkpoint_timeout": "30min"}
         self.postgres = stack.enter_context(Postgres(None, None, wal_level="logical", **settings))
         broker = {"log.message.timestamp.type": "LogAppendTime", "log.segment.delete.delay.ms": 0}
+        broker["message.max.bytes"] = 17 * 2**20
         self.kafka = stack.enter_context(Kafka(1, broker, {"PROXIED": "PLAINTEXT"}, ["-Xmx1g", "-XX:+UseG1GC"]))
         self._workers: dict[bool, Debezium] = {}
 
@@ -111,12 +112,13 @@ class OutboxRelay(Contender):
     route: Mapping[str, object] = field(default_factory=dict)
     settings: Mapping[str, object] = field(default_factory=dict)
     is_running: bool = True
+    own_headers: str = "NULL"  # an SQL expression
 
     def prepare(self, url: str) -> None:
         """The schema is there already."""
 
     def insert(self, topic: str, key: str, payload: str, headers: bool = False) -> str:
-        extra = "jsonb_build_object('type', 'OrderPlaced', 'tenant', 'tenant-' || n % 50)" if headers else "NULL"
+        extra = "jsonb_build_object('type', 'OrderPlaced', 'tenant', 'tenant-' || n % 50)" if headers else self.own_headers
         return (
             f"INSERT INTO relay.outbox (queue, key, payload, headers) SELECT {topic}, {key}, ({payload})::json, {extra}"
         )
@@ -184,6 +186,7 @@ def load(
     random = Random(1)
     words = [random.randbytes(random.randint(2, 6)).hex() for _ in range(300)]
     text = " ".join(random.choice(words) for _ in range(400_000)).encode()
+    text *= 1 + size // 500_000
     excerpt = f"convert_from(substring(%(text)b FROM (n * 7919 % 3000000)::int + 1 FOR {size - 25}), 'UTF8')"
     payload = f"""'{{"n": ' || n || ', "text": "' || {excerpt} || '"}}'"""
     insert = contender.insert(f"'{topics[0][:-1]}' || n % {len(topics)}", f"'key-' || n % {keys}", payload, headers)
