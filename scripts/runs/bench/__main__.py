@@ -16,7 +16,7 @@ CASES = drains.CASES | live.CASES | receiving.CASES | interfaces.CASES
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"all, in about an hour, or some of: {' '.join(CASES)}"
+        "cases", nargs="*", metavar="CASE", help=f"all, in about two hours, or some of: {' '.join(CASES)}"
     )
     parser.add_argument("--runs", type=int, default=3, help="alternating runs to take the median of")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes, for a quick look")

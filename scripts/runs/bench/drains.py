@@ -86,8 +86,8 @@ def side_by_side(backlog: Backlog, contenders: dict[str, Contender] = BOTH) -> C
     return case
 
 
-def variants(runs: int | None = None, **backlogs: Backlog) -> Callable[[Rig], Results]:
-    return lambda rig: rig.alternate({name: partial(drain, rig, RELAY, each) for name, each in backlogs.items()}, runs)
+def variants(**backlogs: Backlog) -> Callable[[Rig], Results]:
+    return lambda rig: rig.alternate({name: partial(drain, rig, RELAY, each) for name, each in backlogs.items()})
 
 
 def held_open(rig: Rig) -> Results:
@@ -183,5 +183,5 @@ CASES: dict[str, Callable[[Rig], Results]] = {
     "telemetry": telemetry,
     "held-open": held_open,
     "scheduled": scheduled,
-    "ten-million": variants(1, relay=Backlog(10_000_000, times_status=True)),
+    "ten-million": variants(relay=Backlog(10_000_000, times_status=True)),
 }

@@ -124,7 +124,7 @@ def commands(rig: Rig) -> Results:
             }
             return {name: time_command(url, *arguments) for name, arguments in steps.items()}
 
-    return rig.alternate({f"{count:,}": partial(trial, rig.scaled(count)) for count in (20_000, 200_000)}, runs=1)
+    return rig.alternate({f"{count:,}": partial(trial, rig.scaled(count)) for count in (20_000, 200_000)})
 
 
 CASES: dict[str, Callable[[Rig], Results]] = {"libraries": libraries, "commands": commands}

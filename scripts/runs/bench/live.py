@@ -38,11 +38,9 @@ def latency(rate: int) -> Callable[[Rig], Results]:
     return lambda rig: compare(rig, trial, BOTH | {"Debezium, tuned": DebeziumRouter(True, linger_ms=0)})
 
 
-def compare(
-    rig: Rig, trial: Callable[[Rig, Contender], Figures], contenders: dict[str, Contender], runs: int | None = None
-) -> Results:
+def compare(rig: Rig, trial: Callable[[Rig, Contender], Figures], contenders: dict[str, Contender]) -> Results:
     warm_up(rig, TUNED)
-    return rig.alternate({name: partial(trial, rig, each) for name, each in contenders.items()}, runs)
+    return rig.alternate({name: partial(trial, rig, each) for name, each in contenders.items()})
 
 
 def idle(rig: Rig, contender: Contender) -> Figures:
@@ -89,6 +87,6 @@ _WRITING_TO = {"bare table": Contender(), "outbox, no relay": OutboxRelay(is_run
 CASES: dict[str, Callable[[Rig], Results]] = {
     **{f"latency-{rate}": latency(rate) for rate in (10, 300, 3000)},
     "writers": lambda rig: compare(rig, writers, _WRITING_TO),
-    "idle": lambda rig: compare(rig, idle, BOTH, runs=1),
-    "steady": lambda rig: compare(rig, steady, BOTH | {"relay": OutboxRelay({"keep_delivered": "30s"})}, runs=1),
+    "idle": lambda rig: compare(rig, idle, BOTH),
+    "steady": lambda rig: compare(rig, steady, BOTH | {"relay": OutboxRelay({"keep_delivered": "30s"})}),
 }

@@ -77,10 +77,10 @@ class Rig:
             for future in self.kafka.admin.delete_topics(names).values() if names else ():
                 future.result()
 
-    def alternate(self, trials: Mapping[str, Callable[[], Figures]], runs: int | None = None) -> Results:
+    def alternate(self, trials: Mapping[str, Callable[[], Figures]]) -> Results:
         """Runs the trials in turn, several times over, and returns the median of each figure."""
         taken: dict[str, list[Figures]] = {name: [] for name in trials}
-        for _ in range(min(self.runs, runs or self.runs)):
+        for _ in range(self.runs):
             for name, trial in trials.items():
                 started = time.monotonic()
                 taken[name].append(figures := trial())
@@ -118,7 +118,9 @@ class OutboxRelay(Contender):
         """The schema is there already."""
 
     def insert(self, topic: str, key: str, payload: str, headers: bool = False) -> str:
-        extra = "jsonb_build_object('type', 'OrderPlaced', 'tenant', 'tenant-' || n % 50)" if headers else self.own_headers
+        extra = (
+            "jsonb_build_object('type', 'OrderPlaced', 'tenant', 'tenant-' || n % 50)" if headers else self.own_headers
+        )
         return (
             f"INSERT INTO relay.outbox (queue, key, payload, headers) SELECT {topic}, {key}, ({payload})::json, {extra}"
         )
