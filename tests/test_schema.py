@@ -164,3 +164,14 @@ def test_a_relays_wait_ends_at_the_commit_and_not_at_the_insert(db, connect):
     sender.commit()
     waiter.execute("SET statement_timeout = '30s'")
     waiter.execute(wait, [3600, xid])
+
+
+def test_rows_that_are_copied_back_keep_their_place(db):
+    for deliver_at in (None, None, "2999-01-01"):
+        db.execute("SELECT relay.send('q', '1', 'k', deliver_at => %s)", [deliver_at])
+    db.execute("UPDATE relay.outbox SET attempts = 2, due_at = now() WHERE seq = 1")
+    db.execute("UPDATE relay.outbox SET stage = 'dead' WHERE seq = 2")
+    db.execute("CREATE TABLE saved AS TABLE relay.outbox; TRUNCATE relay.outbox; SELECT relay.create_queue('q')")
+    db.execute("INSERT INTO relay.outbox SELECT * FROM saved ORDER BY seq DESC")
+    everything = "SELECT to_jsonb(m) FROM {} m ORDER BY seq"
+    assert rows(db, everything.format("relay.outbox")) == rows(db, everything.format("saved"))

@@ -88,7 +88,8 @@ class Pump:
                 self.reader.start(self._grant.me, [channel for channel in self.channels.values() if channel.lanes])
 
     def _settle(self) -> None:
-        if self._grant.me:
+        # Once the database has gone back in time, a number that was acknowledged may be another message's.
+        if self._grant.me and not self.reader.is_lost:
             self.settler.step(self._grant.me, self.channels.values())
 
     def _while_kafka_works(self) -> None:

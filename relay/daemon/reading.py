@@ -121,12 +121,13 @@ class Reader:
         caught_up = all(channel.backlog.caught_up or channel.is_closed for channel in hungry)
         busyness = self._rate * (1 + len(floors.open)) if caught_up and not full else 0
         gather = min(busyness * _GATHER_PER_RATE, _LONGEST_GATHER)
+        held = [(channel.queue, key.decode()) for channel in hungry for key in channel.backlog.held_keys]
         wait = {}
         if caught_up and not review:
             quiet = now - self.active_at
-            timeout = 0.002 if full else min(max(quiet / 4, 0.02), max(self._review_at - now, 0.002))
+            soon = 0.02 if held else 0.002  # every fetch carries the held keys
+            timeout = soon if full else min(max(quiet / 4, 0.02), max(self._review_at - now, soon))
             wait = {"quiet": quiet, "timeout": timeout}
-        held = [(channel.queue, key.decode()) for channel in hungry for key in channel.backlog.held_keys]
         fetch = {
             "me": me,
             "queues": [channel.queue for channel in hungry],

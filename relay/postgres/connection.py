@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import psycopg
@@ -19,7 +19,6 @@ from relay.errors import ConfigError
 from relay.postgres.queries import query
 from relay.telemetry import logs
 
-T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 
 _DEFAULTS = {
@@ -60,22 +59,23 @@ def describe(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
-def until_it_works(action: Callable[[], T], stop: threading.Event) -> T:
-    """Repeats an action through an outage, with backoff and jitter. A missing right or function is not an outage."""
+def through_outages(
+    is_outage: Callable[[BaseException], bool], explain: Callable[[BaseException], str], **stopping: Any
+) -> tenacity.Retrying:
+    """Repeats a call with backoff and jitter, and logs why. `stopping` holds tenacity's options for giving up."""
 
     def report(state: tenacity.RetryCallState) -> None:
-        if state.outcome and (error := state.outcome.exception()) and not stop.is_set():
-            logs.trouble("database.unavailable", error=describe(error))
+        if state.outcome and (error := state.outcome.exception()):
+            logs.trouble("database.unavailable", error=explain(error))
 
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type((psycopg.Error, ConfigError))
-        & tenacity.retry_if_not_exception_type((psycopg.ProgrammingError, psycopg.DataError)),
-        wait=tenacity.wait_random_exponential(multiplier=0.05, max=2),
-        stop=tenacity.stop_when_event_set(stop),
-        sleep=tenacity.sleep_using_event(stop),
-        after=report,
-        reraise=True,
-    )(action)
+    wait = tenacity.wait_random_exponential(multiplier=0.05, max=2)
+    return tenacity.Retrying(retry=tenacity.retry_if_exception(is_outage), wait=wait, before_sleep=report, **stopping)
+
+
+def _is_outage(error: BaseException) -> bool:
+    """A missing right or function is not one."""
+    mistakes = (psycopg.ProgrammingError, psycopg.DataError)
+    return isinstance(error, (psycopg.Error, ConfigError)) and not isinstance(error, mistakes)
 
 
 class Session:
@@ -99,7 +99,9 @@ class Session:
         try:
             return self.once(name, **parameters)
         except (psycopg.Error, ConfigError):
-            return until_it_works(lambda: self.once(name, **parameters), self._stop)
+            stop, sleep = tenacity.stop_when_event_set(self._stop), tenacity.sleep_using_event(self._stop)
+            retrying = through_outages(_is_outage, describe, stop=stop, sleep=sleep, reraise=True)
+            return retrying(lambda: self.once(name, **parameters))
 
     def once(self, name: str, /, **parameters: object) -> list[Any]:
         self.tried_at = time.monotonic()

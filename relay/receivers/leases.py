@@ -33,7 +33,7 @@ class LeasedMessage(Message):
 class _Acking:
     def __init__(self, message: LeasedMessage) -> None:
         self._message, self._database = message, message._database
-        self._parameters = {"tokens": f"{{{message.lease_token}}}"}
+        self._parameters = {"tokens": _tokens([message])}
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -78,8 +78,11 @@ class _Acking:
 
 def ack_first(transaction: Transaction, messages: Sequence[LeasedMessage]) -> tuple[str, list[bool]]:
     """The ack locks the rows, so nobody takes them over however long the handlers run."""
-    tokens = f"{{{','.join(message.lease_token for message in messages)}}}"
-    return transaction.query("ack", tokens=tokens)[0][0], [True] * len(messages)
+    return transaction.query("ack", tokens=_tokens(messages))[0][0], [True] * len(messages)
+
+
+def _tokens(messages: Sequence[LeasedMessage]) -> str:
+    return f"{{{','.join(message.lease_token for message in messages)}}}"
 
 
 class Renewals:

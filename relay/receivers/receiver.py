@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import tenacity
-
 from relay.client.adapters import Rows
+from relay.postgres.connection import through_outages
 from relay.receivers.databases import Loop, open_database
 from relay.receivers.runner import root_cause, sqlstate
-from relay.telemetry import logs
 
 
 class Receiver:
@@ -57,17 +55,10 @@ class Receiver:
         def is_outage(error: BaseException) -> bool:
             return isinstance(error, Exception) and (sqlstate(error) or "")[:2] not in ("22", "3F", "42", "RL")
 
-        def report(state: tenacity.RetryCallState) -> None:
-            if state.outcome and (error := state.outcome.exception()):
-                logs.trouble("database.unavailable", error=root_cause(error))
-
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_outage),
-            wait=tenacity.wait_random_exponential(multiplier=0.05, max=2),
-            stop=lambda _: self._stopping,
-            after=report,
-            retry_error_callback=lambda _: (),
-        )(self._database.call, name, **parameters)
+        retrying = through_outages(
+            is_outage, root_cause, stop=lambda _: self._stopping, retry_error_callback=lambda _: ()
+        )
+        return retrying(self._database.call, name, **parameters)
 
     @contextmanager
     def _stopped_by_signals(self, and_pass_on: bool = False) -> Iterator[None]:

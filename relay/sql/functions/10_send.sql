@@ -43,8 +43,8 @@ BEGIN
     END IF;
 END $$;
 
--- Checks a new or edited message and gives it its place. Setting seq to null sends a message to the back of its
--- queue afresh. Each transaction pays to set up every expression that it reaches, so a plain message meets only three.
+-- Checks a new or edited message and gives it its place. Updating seq to null sends it to the back of its queue
+-- afresh. Each transaction pays to set up every expression that it reaches, so a plain message meets only three.
 -- It runs with the sender's own rights, because switching role and search_path would add a sixth to the cost.
 CREATE OR REPLACE FUNCTION relay.admit() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
@@ -82,7 +82,7 @@ BEGIN
         INTO NEW.stage, NEW.attempts, NEW.rejections, NEW.fault, NEW.last_error, NEW.due_at, NEW.lease_token,
              NEW.lease_expires_at, NEW.xid;
         NEW.seq := nextval('relay.seq');
-    ELSIF NEW.stage <> 'push' THEN
+    ELSIF NEW.stage <> 'push' OR NEW.attempts > 0 THEN
         RETURN NEW;
     END IF;
 

@@ -71,7 +71,6 @@ def receive(rig: Rig) -> Results:
             "100,000 on one key": partial(trial, insert.format("'hot'", "NULL", rig.scaled(100_000))),
             "old snapshot over 200,000": partial(trial, insert.format("NULL", "NULL", rig.scaled(200_000)), True),
         },
-        runs=1,
     )
 
 
