@@ -103,6 +103,21 @@ def test_one_trace_runs_from_send_through_the_relay_to_the_handlers(db, url, kaf
     assert b"private" not in otlp.raw
 
 
+def test_a_backlog_shares_its_spans_and_leaves_no_sampled_trace_out(db, topic, start_relay, otlp):
+    db.execute(
+        "INSERT INTO relay.outbox (queue, key, payload, headers) SELECT %s, 'k', '1', jsonb_build_object("
+        "'traceparent', format('00-%%s-%%s-0%%s', lpad(to_hex(n), 32, '0'), repeat('12', 8), (n %% 10 = 0)::integer)) "
+        "FROM generate_series(1, 10100) n",
+        [topic],
+    )
+    daemon = start_relay(environment=otlp.settings)
+    wait_drained(db)
+    daemon.stop()
+    traced = [int.from_bytes(each.trace_id) for span in otlp.spans for each in (span, *span.links)]
+    assert sorted(traced) == list(range(10, 10101, 10))
+    assert max(len(span.links) for span in otlp.spans) == 127
+
+
 def test_prometheus_scrapes_what_the_alert_rules_need(db, kafka, topic, start_relay, stack, tmp_path):
     rules, port, web = ROOT / "config/alerts.yaml", free_port(), free_port()
     tools.run(*tools.debian("prometheus", "/usr/bin/promtool"), "check", "rules", rules)

@@ -23,6 +23,7 @@ _MOST_QUEUES = 200  # further queues share the label "_other"
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
 _LATENCY_SAMPLES_A_SECOND = 200
 _BACKLOG_FRESH_FOR = 2
+_MOST_LINKS = 128  # the SDK's default limit for a span
 _SAMPLED = frozenset("13579bdf")  # how a sampled traceparent ends: a quick test, since every message may carry one
 _is_traceparent = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
 
@@ -58,14 +59,22 @@ class Instruments:
         )
 
     def sending(self, channel: Channel, batch: Batch) -> None:
-        """Starts a span for each message that belongs to a sampled trace."""
-        if self._tracing:
-            self._spans[id(batch)] = [
-                traces.start("send", "kafka", channel.topic, row[ID].decode(), dict(row[HEADERS]))
-                for row in batch.rows
-                for name, value in row[HEADERS]
-                if name == "traceparent" and value and value[-1] in _SAMPLED and _is_traceparent(str(value))
-            ]
+        """Starts a span for each message of a sampled trace. A span takes as long as 30 messages do, so while a
+        backlog drains they share one, as the conventions have it for a batch."""
+        if not self._tracing:
+            return
+        sampled = [
+            row
+            for row in batch.rows
+            for name, value in row[HEADERS]
+            if name == "traceparent" and value and value[-1] in _SAMPLED and _is_traceparent(str(value))
+        ]
+        step = 1 if channel.backlog.caught_up else _MOST_LINKS
+        groups = (sampled[start : start + step] for start in range(0, len(sampled), step))
+        self._spans[id(batch)] = [
+            traces.start("send", "kafka", channel.topic, group[0][ID].decode(), *(dict(row[HEADERS]) for row in group))
+            for group in groups
+        ]
 
     def landed(self, channel: Channel, batch: Batch, failure: Failure | None, decided: bool) -> None:
         for span in self._spans.pop(id(batch), ()):

@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+Headers = Mapping[str, object]
 
 _tracer = trace.get_tracer("relay")
 # Not the global propagator: that one would also copy baggage into every stored message.
@@ -18,20 +20,28 @@ def is_active() -> bool:
     return trace.get_current_span().get_span_context().is_valid
 
 
-def start(operation: str, system: str, destination: str, message_id: str | None, headers: Mapping[str, object]) -> Span:
-    """A span under the one that the headers name, or else under the current one."""
-    parent: Context | None = None
-    if "traceparent" in headers:
-        parent = _propagator.extract({name: str(headers.get(name, "")) for name in _propagator.fields})
-    attributes = {
+def start(
+    operation: str, system: str, destination: str, message_id: str | None, headers: Headers, *others: Headers
+) -> Span:
+    """A span under the one that the headers name, or else under the current one. It links to the others' spans."""
+    attributes: dict[str, str | int] = {
         "messaging.system": system,
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": destination,
     }
-    if message_id:
+    if others:
+        attributes["messaging.batch.message_count"] = 1 + len(others)
+    elif message_id:
         attributes["messaging.message.id"] = message_id
-    return _tracer.start_span(f"{operation} {destination}", parent, _KINDS[operation], attributes)
+    links = [Link(trace.get_current_span(_context(other)).get_span_context()) for other in others]
+    return _tracer.start_span(f"{operation} {destination}", _context(headers), _KINDS[operation], attributes, links)
+
+
+def _context(headers: Headers) -> Context | None:
+    if "traceparent" not in headers:
+        return None
+    return _propagator.extract({name: str(headers[name]) for name in _propagator.fields if name in headers})
 
 
 def end(span: Span, error_type: str | None = None) -> None:
@@ -51,9 +61,7 @@ def creation_headers(queue: str, message_id: str | None) -> dict[str, str]:
     return headers
 
 
-def processing(
-    system: str, destination: str, message_id: str | None, headers: Mapping[str, object]
-) -> AbstractContextManager[None]:
+def processing(system: str, destination: str, message_id: str | None, headers: Headers) -> AbstractContextManager[None]:
     # Even a span that records nothing costs a tenth of a quick handler.
     if "traceparent" not in headers and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return nullcontext()
