@@ -12,6 +12,10 @@ from helpers import cli, in_thread, one, rows, send, states, wait_blocked, waiti
 from stack import tools
 from stack.postgres import sql
 
+FLYWAY = """class Migrate { public static void main(String[] given) {
+    org.flywaydb.core.Flyway.configure().dataSource(given[0], "postgres", "").locations(given[1]).load().migrate();
+} }"""
+
 
 def test_migrate_is_safe_to_repeat_and_to_run_at_once(new_database):
     url = new_database(migrated=False)
@@ -23,12 +27,21 @@ def test_migrate_is_safe_to_repeat_and_to_run_at_once(new_database):
     assert sql(url, "SELECT payload FROM relay.messages") == [(1,)]
 
 
-def test_the_printed_script_gives_the_same_schema(postgres, new_database, url):
+@pytest.mark.parametrize("tool", ["psql", "Flyway"])
+def test_the_printed_script_gives_the_same_schema(tool, postgres, new_database, url, tmp_path):
     scripted = new_database(migrated=False)
-    tools.run(postgres.bin / "psql", scripted, "-1", "-v", "ON_ERROR_STOP=1", input=cli("migrate", "--sql"))
+    (script := tmp_path / "V1__relay.sql").write_text(cli("migrate", "--sql"))
+    if tool == "psql":
+        tools.run(postgres.bin / "psql", scripted, "-1", "-v", "ON_ERROR_STOP=1", "-f", script)
+    else:
+        (program := tmp_path / "Migrate.java").write_text(FLYWAY)
+        address = f"jdbc:postgresql://127.0.0.1:{postgres.port}/{scripted.rpartition('/')[2]}"
+        jars = f"{tools.classpath('flyway')}:{tools.classpath('jdbc')}"
+        tools.run(tools.java(), "-cp", jars, program, address, f"filesystem:{tmp_path}")
 
     def dump(of):
-        return [line for line in postgres.tool("pg_dump", "-s", of).splitlines() if "restrict " not in line]
+        lines = postgres.tool("pg_dump", "-s", "-T", "flyway_schema_history", of).splitlines()
+        return [line for line in lines if "restrict " not in line]
 
     assert dump(scripted) == dump(url)
 
