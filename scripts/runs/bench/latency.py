@@ -1,5 +1,6 @@
 """Writers driven by pgbench, and the time from their inserts to a consumer."""
 
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ def measure_latency(
     rig: Rig, contender: Contender, url: str, topic: str, rate: int, queue: str = "", delay: float = 0, seconds: int = 8
 ) -> Figures:
     """One message a transaction, at random intervals. The first second is left out."""
+    os.sync()  # or the write-back of an earlier load stalls every commit for a while
     ends = rig.kafka.ends(topic)
     consumer = rig.kafka.consumer([])
     consumer.assign([TopicPartition(*place, end) for place, end in ends.items()])
