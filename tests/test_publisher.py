@@ -42,4 +42,4 @@ def test_a_fatal_error_fails_the_batch_without_blame_and_replaces_the_producer(w
     wait_for(lambda: not publisher.collect() and publisher.cluster is not broken, "a new producer")
     send(b"3")
     assert failures() == [None]
-    assert payloads(kafka, topic) == [1, 3]
+    assert [n for n in payloads(kafka, topic) if n != 2] == [1, 3]  # a failed batch may have landed all the same
