@@ -9,9 +9,11 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 
+from stack import tools
 from stack.process import wait_for
 from stack.proxy import Proxy
 
@@ -135,3 +137,12 @@ class Traffic:
     def let_pass(self, count=300):
         goal = self.sent + count
         wait_for(lambda: self.sent > goal or self._sending.done())
+
+
+def jdbc(url):
+    parts = urlsplit(url)
+    return f"jdbc:postgresql://{parts.hostname}:{parts.port}{parts.path}?user={parts.username}"
+
+
+def run_java(source, poms, *arguments):
+    return tools.run(tools.java(), "-cp", ":".join(map(tools.classpath, poms)), source, *arguments)

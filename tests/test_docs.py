@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from helpers import ROOT, rows
+from helpers import ROOT, jdbc, rows, run_java
 from relay.cli.main import app
 from relay.config.loading import load
 from relay.config.model import Config
@@ -32,8 +32,7 @@ def test_snippets(page, postgres, db, url, tmp_path, monkeypatch):
         elif language == "sql":
             tools.run(postgres.bin / "psql", url, "-v", "ON_ERROR_STOP=1", "-f", file)
         elif language == "java":
-            address = f"jdbc:postgresql://127.0.0.1:{postgres.port}/{db.info.dbname}?user=postgres"
-            tools.run(tools.java(), "-cp", tools.classpath("jdbc"), file, address)
+            run_java(file, ["jdbc"], jdbc(url))
         elif language == "yaml":
             assert load(Config, file, environment | {f"RELAY_{k}": v for k, v in environment.items()}, problem).routes
     assert rows(db, "SELECT count(*) FROM relay.messages") == [(MESSAGES.get(page.name, 0),)]

@@ -19,6 +19,7 @@ from helpers import (
     one,
     payloads,
     rows,
+    run_java,
     send,
     states,
     wait_drained,
@@ -26,7 +27,6 @@ from helpers import (
     waiting,
 )
 from relay.kafka.settings import producer_settings
-from stack import tools
 from stack.daemon import Relay
 from stack.process import Program, wait_for
 
@@ -101,7 +101,7 @@ def test_partitions_are_those_of_the_java_client(db, kafka, start_relay, tmp_pat
         "java.util.HexFormat.of().parseHex(key), 7)); } }"
     )
     hexes = [key.encode().hex() for key in keys]
-    java = tools.run(tools.java(), "-cp", tools.classpath("kafka"), tmp_path / "Java.java", *hexes).split()
+    java = run_java(tmp_path / "Java.java", ["kafka"], *hexes).split()
     wait_drained(db)
     found = {record.key().decode(): str(record.partition()) for record in kafka.read(topic)}
     assert found == dict(zip(keys, java, strict=True))

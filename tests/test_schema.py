@@ -8,7 +8,7 @@ import psycopg
 import pytest
 from psycopg.types.json import Json, Jsonb
 
-from helpers import cli, in_thread, one, rows, send, states, wait_blocked, waiting
+from helpers import cli, in_thread, jdbc, one, rows, run_java, send, states, wait_blocked, waiting
 from stack import tools
 from stack.postgres import sql
 
@@ -35,9 +35,7 @@ def test_the_printed_script_gives_the_same_schema(tool, postgres, new_database, 
         tools.run(postgres.bin / "psql", scripted, "-1", "-v", "ON_ERROR_STOP=1", "-f", script)
     else:
         (program := tmp_path / "Migrate.java").write_text(FLYWAY)
-        address = f"jdbc:postgresql://127.0.0.1:{postgres.port}/{scripted.rpartition('/')[2]}"
-        jars = f"{tools.classpath('flyway')}:{tools.classpath('jdbc')}"
-        tools.run(tools.java(), "-cp", jars, program, address, f"filesystem:{tmp_path}")
+        run_java(program, ["flyway", "jdbc"], jdbc(scripted), f"filesystem:{tmp_path}")
 
     def dump(of):
         lines = postgres.tool("pg_dump", "-s", "-T", "flyway_schema_history", of).splitlines()
