@@ -9,6 +9,10 @@ class ConfigError(RelayError):
     """The configuration has a mistake."""
 
 
+class SecretError(ConfigError):
+    """A file that holds a password or a token cannot be read, perhaps only while it is being replaced."""
+
+
 class SchemaError(RelayError):
     """The database's schema is missing, or not the version that this release needs."""
 

@@ -1,11 +1,11 @@
-"""Messages as the application, the receivers and the daemon hold them."""
+"""Messages as the application and the receivers hold them."""
 
 import json
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Final, Literal, Self
+from typing import Any, Self
 from uuid import UUID
 
 from relay.errors import MessageError
@@ -13,26 +13,6 @@ from relay.errors import MessageError
 _decode = json.JSONDecoder(parse_float=Decimal).decode
 
 Key = str | int | UUID
-Header = tuple[str, str | bytes | None]
-
-# What a failed publish is blamed on.
-Fault = Literal["message", "partition", "topic"]
-
-# One message inside the daemon. A plain tuple, because it makes a hundred thousand of them a second.
-Row = tuple[int, bytes | None, bytes | None, bytes, list[Header], int, float]
-SEQ: Final = 0
-KEY: Final = 1
-VALUE: Final = 2
-ID: Final = 3
-HEADERS: Final = 4
-SIZE: Final = 5
-CREATED: Final = 6
-
-
-@dataclass(frozen=True)
-class Failure:
-    fault: Fault
-    error: str
 
 
 class _NoPayload:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from relay.client.adapters import execute
 from relay.client.encoding import key_text, to_json
 from relay.message import NO_PAYLOAD, Key, Message
-from relay.postgres.queries import query
+from relay.store import schema
+from relay.store.queries import query
 
 if TYPE_CHECKING:
     from relay.receivers.worker import Worker
@@ -51,6 +52,7 @@ def drain(worker: "Worker", *, scheduled: bool = False) -> int:
     """
     queues, handled, before = worker.queues, 0, -1
     try:
+        schema.require(queues.database)  # a running worker would wait for it
         for queue, runner in queues.runners.items() if scheduled else ():
             with queues.database.transaction(runner.is_async) as transaction:
                 for (seq,) in transaction.query("scheduled", queue=queue):

@@ -9,7 +9,10 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
+from urllib.request import urlopen
+from uuid import uuid4
 
 import psycopg
 
@@ -59,6 +62,29 @@ def wait_states(db, **expected):
         wait_for(lambda: states(db) == expected, every=0.1)
     except TimeoutError:
         assert states(db) == expected
+
+
+def join(db):
+    """Plays a relay that routes everything and does nothing. Returns its id."""
+    me = uuid4()
+    db.execute("SELECT relay.add_member(%s, 'played', '{*}', '1 hour')", [me])
+    return me
+
+
+def fetch_call(me, queue, most, budget):
+    return f"relay.fetch('{me}', '{{{queue}}}', '{{0}}', '{{{2**60 - 1}}}', '{{}}', {most}, {budget}, '1:1:', '{{}}', '{{}}', 0)"
+
+
+def problems(db, old_transaction="5 minutes"):
+    return [problem["kind"] for problem in one(db, "SELECT relay.status(%s)", old_transaction)["problems"]]
+
+
+def get(port, path):
+    try:
+        with urlopen(f"http://127.0.0.1:{port}{path}", timeout=20) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        return error.code, error.read().decode()
 
 
 def wait_blocked(db, connection):

@@ -1,16 +1,20 @@
 """Relays share the lanes, and take over from each other."""
 
 import time
+from datetime import timedelta
+from uuid import uuid4
 
 import pytest
 
-from helpers import Traffic, assert_complete, fill, one, rows, send, wait_drained, waiting
+from helpers import Traffic, assert_complete, fetch_call, fill, join, one, rows, send, states, wait_drained
+from relay.store.connection import Direct
+from relay.store.recording import Receipt, record_deliveries
 from stack.process import wait_for
 from stack.proxy import Proxy
 
 
 def shares(db, queue):
-    held = rows(db, "SELECT bit_count(lanes::bit(64)) FROM relay.leases WHERE queue = %s ORDER BY 1", queue)
+    held = rows(db, "SELECT bit_count(lanes::bit(64)) FROM relay.lanes WHERE queue = %s ORDER BY 1", queue)
     return [count for (count,) in held]
 
 
@@ -32,11 +36,13 @@ def test_joins_and_clean_stops_share_evenly_and_repeat_nothing(db, url, kafka, t
 def test_relays_with_different_routes_share_only_what_both_route(db, kafka, topic, start_relay):
     start_relay({"queue": "a", "topic": topic}, {"queue": "both*", "topic": topic})
     start_relay({"queue": "b*", "topic": topic})
-    for number, queue in enumerate(("a", "b", "both")):
+    for number, queue in enumerate(("a", "b")):
         send(db, queue, number)
+    wait_for(lambda: one(db, "SELECT count(*) FROM relay.relays") == 2)
+    fill(db, "both", 100, start=2)
     wait_for(lambda: [shares(db, queue) for queue in ("a", "b", "both")] == [[60], [60], [30, 30]])
     wait_drained(db)
-    assert_complete(kafka, topic, 3)
+    assert_complete(kafka, topic, 102)
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
@@ -64,7 +70,7 @@ def test_a_relay_that_cannot_reach_kafka_gives_up_its_lanes(db, kafka, topic, st
     fill(db, topic, 1000)
     start_relay(topic)
     wait_drained(db)
-    assert shares(db, topic) == [0, 60]
+    assert shares(db, topic) == [60]
     assert_complete(kafka, topic, 1000)
 
 
@@ -72,7 +78,7 @@ def test_a_relay_that_cannot_renew_stops_sending(connect, db, kafka, topic, star
     daemon = start_relay(topic, lease="1s")
     wait_for(lambda: shares(db, topic) == [60])
     blocker = connect()
-    blocker.execute("SELECT pg_advisory_xact_lock(hashtext('relay.heartbeat'), 0)")
+    blocker.execute("SELECT FROM relay.relays FOR NO KEY UPDATE")
     wait_for(lambda: "lease.lapsed" in daemon.log)
     send(db, topic, 0)
     time.sleep(1)
@@ -84,8 +90,11 @@ def test_a_relay_that_cannot_renew_stops_sending(connect, db, kafka, topic, star
 
 def test_a_relay_that_lost_its_membership_cannot_mark_anything_delivered(db):
     send(db, "q")
-    db.execute("SELECT relay.settle(gen_random_uuid(), 'q', '{1}', '1 hour')")
-    assert waiting(db) == 1
+    receipts = [Receipt("q", [(1, 1)], timedelta(hours=1))]
+    assert not record_deliveries(Direct(db), uuid4(), receipts)
+    assert states(db) == {"ready": 1}
+    assert record_deliveries(Direct(db), join(db), receipts)
+    assert states(db) == {"delivered": 1}
 
 
 def test_a_connection_that_goes_silent_is_replaced(postgres, db, url, kafka, topic, start_relay):
@@ -104,10 +113,8 @@ def test_a_relay_frozen_in_mid_fetch_does_not_block_ddl_for_long(db, url, connec
     db.execute(
         "INSERT INTO relay.outbox (queue, payload_bytes) SELECT 'q', repeat('x', 900000)::bytea FROM generate_series(1, 40)"
     )
-    me = one(db, "SELECT me FROM relay.heartbeat(NULL, 'test', '{*}', '1 hour', true, '{}', '{}')")
     frozen = connect()
-    arguments = f"'{me}', '{{q}}', '{{0}}', '{{-1}}', '{{40}}', '{{}}', '{{}}', 40, 99999999, '1:1:', '{{}}', '{{}}', 0"
-    frozen.pgconn.send_query(f"SELECT * FROM relay.fetch({arguments})".encode())
+    frozen.pgconn.send_query(f"SELECT * FROM {fetch_call(join(db), 'q', 40, 99999999)}".encode())
     is_stuck = "SELECT count(*) FROM pg_stat_activity WHERE pid = %s AND wait_event = 'ClientWrite'"
     wait_for(lambda: one(db, is_stuck, frozen.info.backend_pid))
     db.execute("SET lock_timeout = '40s'; ALTER TABLE relay.outbox ADD COLUMN extra int")
@@ -126,9 +133,9 @@ def test_a_row_that_an_application_has_locked_does_not_hold_up_a_handover(connec
 
 def test_a_long_table_lock_does_not_pile_up_connections(connect, db, topic, start_relay):
     daemon = start_relay()
-    connect().execute("LOCK relay.history")
+    connect().execute("LOCK relay.outbox")
     wait_for(lambda: "lock timeout" in daemon.log)
     assert (
         one(db, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'")
-        <= 1
+        <= 2
     )

@@ -19,6 +19,7 @@ from helpers import (
     kafka_proxy,
     one,
     payloads,
+    problems,
     rows,
     send,
     states,
@@ -33,10 +34,6 @@ from stack.process import wait_for
 @pytest.fixture
 def relay_cli(url):
     return lambda *arguments, **options: cli(*arguments, url=url, **options)
-
-
-def problems(db, old_transaction="5 minutes"):
-    return [problem["kind"] for problem in one(db, "SELECT relay.status(%s)", old_transaction)["problems"]]
 
 
 def test_a_stuck_key(db, kafka, start_relay, relay_cli):
@@ -246,7 +243,7 @@ def test_each_role_has_the_least_that_it_needs(postgres, new_database, kafka, to
         "DELETE FROM relay.outbox WHERE queue = 'pull'": "admin",
         "SELECT relay.status()": "run admin",
         """SELECT relay.find('{}'), relay.act('purge', '{"key": "k"}')""": "admin",
-        "SELECT relay.settle(NULL, 'q', '{1}', '0')": "run admin",
+        "SELECT relay.record_deliveries(NULL, '{q}', ARRAY['{[1,1]}'::int8multirange], '{1}', '{0}')": "run admin",
         f"SELECT relay.grant('admin', '{role['none']}')": "",
     }
     for statement, expected in allowed.items():

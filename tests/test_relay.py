@@ -15,6 +15,7 @@ from helpers import (
     assert_complete,
     cli,
     fill,
+    join,
     kafka_proxy,
     one,
     payloads,
@@ -200,7 +201,7 @@ def test_sigterm_with_the_broker_silent_hands_back_the_leases_and_loses_nothing(
         fill(db, topic, 100)
         time.sleep(0.5)  # lets the batch get in flight
         assert daemon.stop(timeout=10) == 0
-    assert (waiting(db), one(db, "SELECT count(*) FROM relay.leases")) == (100, 0)
+    assert (waiting(db), one(db, "SELECT count(*) FROM relay.lanes")) == (100, 0)
 
 
 def test_sighup_reloads_the_routes_and_keeps_them_if_the_file_is_bad(db, kafka, topic, start_relay):
@@ -265,7 +266,7 @@ def test_once_ends_under_quick_retries_and_fails_if_it_is_stopped(db, url, kafka
     daemon = Relay(url, kafka.bootstrap, {"queue": "*", "retry": QUICK})
     stack.callback(daemon.close)
     assert "count=20000" in cli("run", "--once", "-c", daemon.config, code=1)
-    db.execute("SELECT relay.heartbeat(NULL, 'other', '{*}', '1 hour', true, '{not a topic!}', '{0}')")
+    join(db)
     waiter = stack.enter_context(Program(*daemon.command(), "--once"))
     wait_for(lambda: "relay.started" in waiter.log)
     assert waiter.stop() == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers import assert_complete, fill, one, payloads, send, wait_drained
+from helpers import assert_complete, fetch_call, fill, join, one, payloads, send, wait_drained
 from stack.process import wait_for
 
 
@@ -56,15 +56,17 @@ def rows_read(db, statement, *parameters):
 @pytest.mark.parametrize("statistics", ["none", "stale", "fresh"])
 def test_each_operation_reads_only_its_own_rows(db, statistics):
     db.execute("ALTER TABLE relay.outbox SET (autovacuum_enabled = false); SELECT relay.create_queue('pull')")
-    me = one(db, "SELECT me FROM relay.heartbeat(NULL, 'test', '{*}', '1 hour', true, '{}', '{}')")
-    lanes = 2**60 - 1
+    me, lanes = join(db), 2**60 - 1
     operations = [
-        f"SELECT relay.fetch('{me}', '{{push}}', '{{0}}', '{{{lanes}}}', '{{10}}', '{{}}', '{{}}', 10, 9999, '1:1:', '{{}}', '{{}}', 0)",
+        f"SELECT {fetch_call(me, 'push', 10, 9999)}",
         f"SELECT relay.fetch_retries('{{push}}', '{{{lanes}}}', 10, 9999)",
-        f"SELECT relay.settle('{me}', 'push', '{{5,6,7,9000}}', '1 hour')",
-        f"SELECT relay.fail('{me}', 'push', '{{8000}}', '{{message}}', '{{bad}}', '1s', '1s', NULL)",
+        f"SELECT relay.record_deliveries('{me}', '{{push}}', ARRAY['{{[5,7]}}'::int8multirange], '{{3}}', '{{60}}')",
+        "SELECT relay.archive_receipts(NULL, '0')",
+        f"SELECT relay.record_failures('{me}', 'push', '{{8000}}', '{{message}}', '{{rejected}}', '{{bad}}', '1s', '1s', NULL)",
+        f"SELECT relay.claim_lanes('{me}', '{{push}}', '{{1}}', '{{0}}')",
         "SELECT relay.cleared('{push}', '{7000}')",
-        "SELECT relay.discover('{push}', false, '1s')",
+        "SELECT relay.discover('{push}', 10)",
+        "SELECT relay.mend_numbering()",
         "SELECT relay.promote_all('{push}')",
         "SELECT relay.cancel(gen_random_uuid()), relay.cancel(queue => 'pull', key => 'absent')",
         "SELECT relay.renew(lease_token), relay.ack(lease_token) FROM relay.receive('pull', 3)",

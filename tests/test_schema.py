@@ -9,6 +9,7 @@ import pytest
 from psycopg.types.json import Json, Jsonb
 
 from helpers import cli, in_thread, jdbc, one, rows, run_java, send, states, wait_blocked, waiting
+from relay.store import schema
 from stack import tools
 from stack.postgres import sql
 
@@ -46,18 +47,20 @@ def test_the_printed_script_gives_the_same_schema(tool, postgres, new_database, 
 
 def test_replacing_the_functions_keeps_the_messages(db):
     send(db, "q")
-    db.execute(cli("migrate", "--sql", "--from", 1))
+    db.execute(cli("migrate", "--sql", "--from", schema.VERSION))
     assert states(db) == {"ready": 1}
 
 
-def test_run_names_the_version_found_the_version_needed_and_the_fix(new_database):
+def test_a_command_names_the_version_found_the_version_needed_and_the_fix(new_database):
     settings = {"RELAY_KAFKA_BOOTSTRAP_SERVERS": "127.0.0.1:1", "RELAY_QUEUES": "*", "code": 3}
-    said = cli("run", url=new_database(migrated=False), **settings)
-    assert "version 0 (not installed) and this release needs version 1: run `relay migrate`" in said
+    said = cli("run", "--once", url=new_database(migrated=False), **settings)
+    assert f"version 0 (not installed) and this release needs version {schema.VERSION}: run `relay migrate`" in said
     newer = new_database()
     sql(newer, "INSERT INTO relay.migrations VALUES (9)")
-    for command in ("run", "migrate"):
-        assert "version 9 and this release needs version 1: upgrade" in cli(command, url=newer, **settings)
+    for command in ("status", "migrate"):
+        assert f"version 9 and this release needs version {schema.VERSION}: upgrade" in cli(
+            command, url=newer, **settings
+        )
 
 
 @pytest.mark.parametrize(
@@ -169,7 +172,7 @@ def test_a_relays_wait_ends_at_the_commit_and_not_at_the_insert(db, connect):
     sender, waiter = connect(), connect(autocommit=True)
     send(sender, "q")
     xid = one(sender, "SELECT pg_current_xact_id()::text")
-    wait = "SELECT relay.wait(0, 0, %s, pg_current_snapshot(), ARRAY[%s::xid8], '{0}', NULL)"
+    wait = "SELECT count(*) FROM relay.wait_and_fetch(0, %s, NULL, '{}', '{}', '{}', '{}', 1, 1, pg_current_snapshot(), ARRAY[%s::xid8], '{0}', NULL)"
     took = f"SELECT clock_timestamp() - statement_timestamp() >= '50 ms' FROM ({wait} OFFSET 0) waited"
     assert one(waiter, took, 0.05, xid)
     sender.commit()

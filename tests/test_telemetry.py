@@ -5,17 +5,18 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.error import HTTPError
 from urllib.parse import quote
-from urllib.request import urlopen
 
 import pytest
 import yaml
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from helpers import QUICK, ROOT, fill, kafka_proxy, send, wait_drained, wait_states
-from relay.daemon import health
+from helpers import QUICK, ROOT, fill, get, in_thread, kafka_proxy, send, wait_drained, wait_states
+from relay.config.model import Config
+from relay.daemon import health, service
+from relay.delivery.instruments import Instruments
+from relay.delivery.pipeline import Pipeline
 from stack import tools
 from stack.process import Program, free_port, wait_for
 from stack.proxy import Proxy
@@ -62,14 +63,6 @@ def otlp():
         received.settings = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         yield received
         server.shutdown()
-
-
-def get(port, path):
-    try:
-        with urlopen(f"http://127.0.0.1:{port}{path}", timeout=20) as response:
-            return response.status, response.read().decode()
-    except HTTPError as error:
-        return error.code, error.read().decode()
 
 
 def test_one_trace_runs_from_send_through_the_relay_to_the_handlers(db, url, kafka, topic, start_relay, otlp):
@@ -173,21 +166,23 @@ def test_readyz_follows_the_servers_and_healthz_does_not(postgres, url, kafka, s
             wait_for(lambda: get(port, "/readyz") == (200, "ok\n"))
             proxy.refusing = True
             proxy.cut()
-            wait_for(lambda name=name: get(port, "/readyz") == (503, f"{name} cannot be reached\n"))
+            wait_for(lambda name=name: get(port, "/readyz")[1].startswith(f"{name} cannot be reached: "))
+            assert get(port, "/readyz")[0] == 503
             assert get(port, "/healthz") == (200, "ok\n")
             proxy.refusing = False
 
 
-def test_healthz_fails_for_a_dead_or_hung_thread():
-    def pump(thread, stepped_at):
-        cluster = SimpleNamespace(thread=threading.main_thread())
-        upkeep = SimpleNamespace(thread=thread, tried_at=float("inf"))
-        parts = {"upkeep": upkeep, "publisher": SimpleNamespace(cluster=cluster)}
-        return SimpleNamespace(**parts, stepped_at=stepped_at)
-
-    assert health.unhealthy(pump(threading.main_thread(), float("inf"))) is None
-    assert health.unhealthy(pump(threading.main_thread(), float("-inf"))) == "a thread has hung"
-    assert health.unhealthy(pump(threading.Thread(name="upkeep"), float("inf"))) == "the upkeep thread has died"
+def test_healthz_fails_once_the_pipeline_has_hung(url, kafka, monkeypatch, stack):
+    config = Config(database={"url": url}, kafka={"bootstrap.servers": kafka.bootstrap}, routes=[{"queue": "*"}])
+    daemon, released = service.Service(config, Instruments(is_tracing=False), is_once=False), threading.Event()
+    stack.callback(in_thread(daemon.run, True).result)
+    stack.callback(released.set)
+    stack.callback(daemon.stop)
+    wait_for(lambda: health.readyz(daemon) == (True, ["ok"]))
+    assert health.healthz(daemon) == (True, ["ok"])
+    monkeypatch.setattr(service, "_HUNG_AFTER", 2)
+    monkeypatch.setattr(Pipeline, "step", lambda _: released.wait())
+    wait_for(lambda: health.healthz(daemon) == (False, ["a thread has hung"]))
 
 
 @pytest.mark.parametrize("form", ["text", "json"])

@@ -188,7 +188,7 @@ def test_mistakes_are_named_at_the_start(url, worker, new_database):
     bare = relay.Worker(new_database(migrated=False))
     bare.handler("q")(print)
     with pytest.raises(relay.SchemaError, match="relay migrate"):
-        bare.run()
+        testing.drain(bare)
 
 
 def test_sigterm_lets_a_handler_finish(db, url):

@@ -8,8 +8,10 @@ import psycopg
 import tenacity
 import typer
 
+from relay.admin.words import count
 from relay.cli import display
-from relay.cli.options import AsJson, ConfigFile, call, database, print_json
+from relay.cli.options import AsJson, ConfigFile, database, print_json
+from relay.store import operating
 from relay.telemetry.logs import printable
 
 
@@ -28,12 +30,12 @@ def backfill(
         retry=tenacity.retry_if_exception_type((psycopg.errors.LockNotAvailable, psycopg.errors.SerializationFailure)),
         wait=tenacity.wait_random_exponential(multiplier=0.05, max=2),
     )
-    with database(config) as connection, display.progress() as bar:
-        [(estimate,)] = call(connection, "estimate_rows", table=table)
+    with database(config) as caller, display.progress() as bar:
+        estimate = operating.estimate_rows(caller, table)
         task = bar.add_task("backfill", total=estimate)
         done, told_at = False, time.monotonic()
         while not done:
-            [(sent, done)] = giving_way(call, connection, "backfill", table=table, rows=rows, restart=restart)
+            sent, done = giving_way(operating.backfill, caller, table, rows, restart)
             restart = False
             bar.update(task, completed=sent)
             if bar.disable and time.monotonic() > told_at + 5:
@@ -42,4 +44,4 @@ def backfill(
     if as_json:
         print_json({"table": table, "sent": sent})
     else:
-        print(f"The backfill of {printable(table)} is complete: {display.count(sent, 'row')} sent.")
+        print(f"The backfill of {printable(table)} is complete: {count(sent, 'row')} sent.")

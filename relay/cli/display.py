@@ -2,15 +2,16 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from relay.admin.words import span
+from relay.store.operating import StoredMessage
 from relay.telemetry.logs import printable
 
 _COLOURS = {"retrying": "yellow", "blocked": "yellow", "dead": "red", "delivered": "green"}
@@ -31,24 +32,11 @@ def state(name: str, value: object = None) -> Text:
     return plain(name if value is None else value, _COLOURS.get(name, ""))
 
 
-def span(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f}{unit}"
-    return f"{seconds:.1f}s"
-
-
-def count(number: int, noun: str = "message") -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def table(*columns: str | Column) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="bold")
 
 
-def print_messages(rows: Sequence[Mapping[str, Any]]) -> None:
+def print_messages(rows: Sequence[StoredMessage]) -> None:
     """The id is never cut, since it is what the next command needs. Each distinct error follows once."""
     listing = table(
         Column("ID", no_wrap=True, min_width=36),
@@ -60,10 +48,10 @@ def print_messages(rows: Sequence[Mapping[str, Any]]) -> None:
     )
     errors: dict[str, list[str]] = {}
     for row in rows:
-        cells = (plain(row["id"]), plain(row["queue"]), plain(row["key"]), state(row["state"]), plain(row["attempts"]))
-        listing.add_row(*cells, span(max(0, time.time() - row["created_at"].timestamp())))
-        if row["last_error"]:
-            errors.setdefault(row["last_error"], []).append(str(row["id"]))
+        cells = (plain(row.id), plain(row.queue), plain(row.key), state(row.state), plain(row.attempts))
+        listing.add_row(*cells, span(max(0, time.time() - row.created_at.timestamp())))
+        if row.last_error:
+            errors.setdefault(row.last_error, []).append(str(row.id))
     out = console()
     out.print(listing)
     for error, (first, *others) in errors.items():

@@ -8,10 +8,10 @@ from contextlib import suppress
 import psycopg
 import typer
 
-from relay.cli import acting, backfill, check, looking, running
+from relay.cli import actions, backfill, check, messages, run, status
 from relay.cli.options import Exit
 from relay.errors import RelayError, SchemaError
-from relay.postgres.connection import describe
+from relay.store.errors import describe
 from relay.telemetry.logs import printable
 
 app = typer.Typer(
@@ -24,9 +24,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for panel, commands in {
-    "Run": (running.migrate, check.check, running.run, backfill.backfill),
-    "See": (looking.status, looking.list_, looking.show),
-    "Fix": (acting.retry, acting.discard, acting.move, acting.replay, acting.purge, acting.pause, acting.resume),
+    "Run": (run.migrate, check.check, run.run, backfill.backfill),
+    "See": (status.status, messages.list_, messages.show),
+    "Fix": (actions.retry, actions.discard, actions.move, actions.replay, actions.purge, actions.pause, actions.resume),
 }.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import simplejson
 import typer
 
 from relay.config.loading import load
 from relay.config.model import Config, DatabaseConfig
-from relay.postgres import migrations
-from relay.postgres.connection import Connection, connect
-from relay.postgres.queries import query
+from relay.store import schema
+from relay.store.connection import Direct, connect
+from relay.store.queries import Caller
 
 
 class Exit(IntEnum):
@@ -38,15 +38,11 @@ def full_config(path: Path | None) -> Config:
 
 
 @contextmanager
-def database(path: Path | None) -> Iterator[Connection]:
+def database(path: Path | None) -> Iterator[Caller]:
     with connect(load(DatabaseConfig, path).database) as connection:
-        migrations.require(migrations.installed_version(connection))
-        yield connection
-
-
-def call(connection: Connection, name: str, /, **parameters: object) -> list[Any]:
-    with connection.transaction():
-        return connection.execute(query(name), parameters).fetchall()
+        caller = Direct(connection)
+        schema.require(caller)
+        yield caller
 
 
 def print_json(value: object) -> None:

@@ -1,27 +1,16 @@
 """The options that select messages."""
 
+from contextlib import suppress
 from datetime import datetime
-from enum import StrEnum
 from typing import Annotated
 from uuid import UUID
 
 import typer
-from psycopg.types.json import Jsonb
 
-from relay.cli.options import call
 from relay.config.model import duration
-from relay.postgres.connection import Connection
-
-
-class State(StrEnum):
-    scheduled = "scheduled"
-    ready = "ready"
-    leased = "leased"
-    retrying = "retrying"
-    blocked = "blocked"
-    dead = "dead"
-    delivered = "delivered"
-
+from relay.store import operating
+from relay.store.operating import Selection, State
+from relay.store.queries import Caller
 
 _PANEL = "Select messages"
 ById = Annotated[UUID | None, typer.Option("--id", help="This message.", rich_help_panel=_PANEL)]
@@ -39,17 +28,15 @@ Since = Annotated[
 
 
 def select(
-    connection: Connection, id: UUID | None, queue: str | None, key: str | None, state: State | None, since: str | None
-) -> Jsonb:
-    moment = None
-    if since is not None:
-        try:
-            [(moment,)] = call(connection, "ago", span=duration(since))
-        except ValueError:
-            try:
-                moment = datetime.fromisoformat(since).astimezone()
-            except ValueError:
-                problem = f"{since!r} is neither a duration such as 90m nor a time such as 2027-01-31T12:00Z"
-                raise typer.BadParameter(problem, param_hint="--since") from None
-    chosen = {"id": id, "queue": queue, "key": key, "state": state, "since": moment}
-    return Jsonb({name: str(value) for name, value in chosen.items() if value is not None})
+    caller: Caller, id: UUID | None, queue: str | None, key: str | None, state: State | None, since: str | None
+) -> Selection:
+    return Selection(id, queue, key, state, None if since is None else _moment(caller, since, "--since"))
+
+
+def _moment(caller: Caller, text: str, option: str) -> datetime:
+    with suppress(ValueError):
+        return operating.ago(caller, duration(text))
+    with suppress(ValueError):
+        return datetime.fromisoformat(text).astimezone()
+    problem = f"{text!r} is neither a duration such as 90m nor a time such as 2027-01-31T12:00Z"
+    raise typer.BadParameter(problem, param_hint=option)

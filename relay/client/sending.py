@@ -11,7 +11,7 @@ from relay.client.adapters import Parameters, aexecute, execute
 from relay.client.encoding import as_uuid, columns, key_text
 from relay.errors import MessageError
 from relay.message import NO_PAYLOAD, Key, Outgoing
-from relay.postgres.queries import query
+from relay.store.queries import query
 
 _VALUES = {
     "id": "%(id)s::text::uuid",

@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from string import Formatter
 from typing import Annotated, Self
@@ -41,6 +42,16 @@ def template(*allowed: str) -> AfterValidator:
         return text
 
     return AfterValidator(check)
+
+
+def matches(name: str, glob: str) -> bool:
+    """The same globs as relay.matches() in SQL: only * and ? are special."""
+    return _pattern(glob).fullmatch(name) is not None
+
+
+@cache
+def _pattern(glob: str) -> re.Pattern[str]:
+    return re.compile(re.escape(glob).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
 
 
 def topic_problem(name: str) -> str | None:
@@ -112,9 +123,7 @@ class Route(Section):
         return topic
 
     def matches(self, queue: str) -> bool:
-        """The same globs as relay.matches() in SQL: only * and ? are special."""
-        pattern = re.escape(self.queue).replace(r"\*", ".*").replace(r"\?", ".")
-        return re.fullmatch(pattern, queue, re.DOTALL) is not None
+        return matches(queue, self.queue)
 
     def topic_for(self, queue: str) -> str:
         return self.topic.format(queue=queue)

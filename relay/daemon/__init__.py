@@ -1,1 +1,1 @@
-"""The relay daemon."""
+"""The process around the pipelines: signals, heartbeat, maintenance and health."""

@@ -2,38 +2,34 @@
 
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from relay.daemon.pump import Pump
+from relay.daemon.service import Service
 from relay.errors import ConfigError
-
-_HUNG_AFTER = 60  # longer than any one wait for PostgreSQL or Kafka
-
-
-def unhealthy(pump: Pump | None) -> str | None:
-    """What is wrong with the process itself. An outage elsewhere is not: a restart would not mend it."""
-    if pump is None:
-        return None
-    for thread in (pump.upkeep.thread, pump.publisher.cluster.thread):
-        if not thread.is_alive():
-            return f"the {thread.name} thread has died"
-    if time.monotonic() - min(pump.stepped_at, pump.upkeep.tried_at) > _HUNG_AFTER:
-        return "a thread has hung"
-    return None
+from relay.telemetry.logs import printable
+from relay.trouble import MAKES_UNREADY
 
 
-def unready(pump: Pump | None) -> str | None:
-    if pump is None or pump.upkeep.grant.valid_until < time.monotonic():
-        return "PostgreSQL cannot be reached"
-    return unhealthy(pump) if pump.publisher.cluster.reachable else "Kafka cannot be reached"
+def healthz(service: Service) -> tuple[bool, list[str]]:
+    hang = service.hang()
+    return hang is None, [hang or "ok"]
 
 
-def serve(address: tuple[str, int], pump: Callable[[], Pump | None]) -> None:
+def readyz(service: Service) -> tuple[bool, list[str]]:
+    """A line for each trouble. One that is a message's own, or was asked for, is listed below an "ok"."""
+    if hang := service.hang():
+        return False, [hang]
+    troubles = service.troubles()
+    lines = [printable(trouble.summary) for trouble in troubles]
+    is_ready = not any(trouble.kind in MAKES_UNREADY for trouble in troubles)
+    return is_ready, ["ok", *lines] if is_ready else lines
+
+
+def serve(address: tuple[str, int], service: Callable[[], Service]) -> None:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
@@ -41,9 +37,9 @@ def serve(address: tuple[str, int], pump: Callable[[], Pump | None]) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
                 status, body = 200, generate_latest()
-            elif check := {"/healthz": unhealthy, "/readyz": unready}.get(path):
-                problem = check(pump())
-                status, body = 503 if problem else 200, f"{problem or 'ok'}\n".encode()
+            elif check := {"/healthz": healthz, "/readyz": readyz}.get(path):
+                is_ok, lines = check(service())
+                status, body = 200 if is_ok else 503, "".join(f"{line}\n" for line in lines).encode()
             else:
                 status, body = 404, b"try /healthz, /readyz or /metrics\n"
             with suppress(ConnectionError):

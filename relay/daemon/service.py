@@ -1,101 +1,168 @@
-"""Wires the daemon together, and answers signals."""
+"""Serves one database: waits until it can be used, joins its relays, and runs a pipeline. If the membership is lost,
+everything that was remembered under it is dropped, and it all begins again."""
 
-import gc
 import logging
-import signal
-import sys
+import math
+import os
+import socket
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from importlib.metadata import version
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from uuid import UUID, uuid4
+
+import psycopg
 
 from relay.config.model import Config
-from relay.daemon.instruments import Instruments
-from relay.daemon.once import Once
-from relay.daemon.pump import Pump
-from relay.errors import ConfigError
-from relay.postgres import migrations
-from relay.postgres.connection import Session
+from relay.daemon.heartbeat import Heartbeat
+from relay.daemon.maintenance import Maintenance
+from relay.delivery.archiver import archive_all
+from relay.delivery.instruments import Instruments
+from relay.delivery.once import Once
+from relay.delivery.pipeline import Pipeline, Surroundings
+from relay.store import membership, schema
+from relay.store.retrying import DATABASE_ERRORS, Persistence
+from relay.store.session import Session
 from relay.telemetry import logs
-from relay.telemetry.sdk import Sdk
+from relay.trouble import Kind, Trouble, Troubles
+
+_HUNG_AFTER = 60  # longer than any one wait for PostgreSQL or Kafka
+_TAKE_OVER_MARGIN = 3  # beyond the lease, for --once to take over from a dead relay
+_ARCHIVE_AT_A_STOP = 1
+_GAP_BEFORE_REJOINING = 0.1
+_EXPLAINS_NO_LEASE = {Kind.database_unreachable, Kind.database_busy, Kind.database_error, Kind.schema}
 
 
 class Service:
-    def __init__(self, load: Callable[[], Config]) -> None:
-        self._load = load
-        self._config = load()
-        self._pump: Pump | None = None
-        # Plain flags: a signal handler must not take a lock that the code it interrupted may hold.
-        self._stopping = self._reloading = False
+    def __init__(self, config: Config, instruments: Instruments, is_once: bool) -> None:
+        self._config = config
+        self._instruments = instruments
+        self._is_once = is_once
+        self._patience = config.lease.total_seconds() + _TAKE_OVER_MARGIN
+        self._stopping = threading.Event()
+        self._wake = threading.Event()
+        self._troubles = Troubles()
+        self._running: tuple[Pipeline, Heartbeat] | None = None
+        self._stepped_at = math.inf
 
-    def run(self, once: bool) -> bool:
-        """Relays until told to stop. With `once`, until what is due has gone; False if some has not."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_reloading", True))
-        config = self._config
-        sdk = Sdk(prometheus=config.http is not None and not once)
-        instruments = Instruments(config.database, sdk.tracing)
-        instruments.lanes = lambda: self._pump.upkeep.grant.lanes if self._pump else {}
-        if config.http and not once:
-            from relay.daemon import health  # its imports cost memory that most relays need not spend
+    def run(self, is_first: bool) -> bool:
+        """Until `stop`, or with --once until what is due has gone. False if that leaves some behind.
 
-            health.serve(config.http, lambda: self._pump)
-        self._check_schema(patiently=not once)
-        _tune_interpreter()
-        logs.event("relay.started", version=version("outbox-relay"), routes=",".join(r.queue for r in config.routes))
+        At a first start, a role without the rights is a mistake to end on. Anything that has worked is waited for.
+        """
         try:
-            while not self._stopping:
-                pump = self._pump = Pump(self._config, instruments)
-                finish = Once(pump, Session(config.database), config.lease.total_seconds()) if once else None
-                try:
-                    while not self._stopping and not (self._reloading and self._reload()):
-                        pump.step()
-                        if finish and finish.is_over():
-                            for queue, count in finish.remaining.items():
-                                logs.event("queue.undelivered", logging.ERROR, queue=queue, count=count)
-                            return not finish.remaining
-                finally:
-                    self._pump = None
-                    pump.close()
-            return not once
-        finally:
-            flushing = threading.Thread(target=sdk.shutdown, daemon=True)
-            flushing.start()
-            flushing.join(1.5)
-            logs.event("relay.stopped")
+            while not self._stopping.is_set():
+                me = self._join(is_first)
+                is_first = False
+                with self._parts(me) as (pipeline, heartbeat, maintenance):
+                    undelivered = self._deliver(pipeline, heartbeat, maintenance)
+                if undelivered is not None:
+                    for queue, count in undelivered.items():
+                        logs.event("queue.undelivered", logging.ERROR, queue=queue, count=count)
+                    return not undelivered
+                self._stopping.wait(_GAP_BEFORE_REJOINING)
+        except DATABASE_ERRORS:
+            if not self._stopping.is_set():
+                raise
+        return not self._is_once
 
-    def _check_schema(self, patiently: bool) -> None:
-        """A sidecar may start before its database, so the daemon waits for it, while still heeding signals."""
-        session = Session(self._config.database)
-        call = session.call if patiently else session.once
+    def stop(self) -> None:
+        self._stopping.set()
+        self._wake.set()
 
-        def check() -> None:
-            migrations.require(call("schema_version")[0][0] if call("has_schema")[0][0] else 0)
-            session.close()
-
-        checking = ThreadPoolExecutor(1).submit(check)
-        while not self._stopping:
-            if wait([checking], timeout=0.1).done:
-                return checking.result()
+    def hang(self) -> str | None:
+        """What is wrong with the process itself. An outage elsewhere is not: a restart would not mend it."""
+        running = self._running
+        if running and time.monotonic() - min(self._stepped_at, running[1].tried_at) > _HUNG_AFTER:
+            return "a thread has hung"
         return None
 
-    def _reload(self) -> bool:
-        """True if the routes have changed. The pump is then stopped cleanly and started anew."""
-        self._reloading = False
+    def troubles(self) -> list[Trouble]:
+        running, troubles = self._running, self._troubles.current()
+        has_lease = running and time.monotonic() < running[1].lease.valid_until
+        if has_lease or any(trouble.kind in _EXPLAINS_NO_LEASE for trouble in troubles):
+            return troubles
+        return [Trouble(Kind.database_unreachable, "PostgreSQL cannot be reached: it has not answered yet"), *troubles]
+
+    def lanes(self) -> dict[str, int]:
+        """How many it holds of each open queue."""
+        queues = list(running[0].queues.open.values()) if (running := self._running) else []
+        return {queue.name: queue.lanes.usable.bit_count() for queue in queues}
+
+    def _join(self, is_first: bool) -> UUID:
+        config, me = self._config, uuid4()
+        with closing(Session(config.database)) as session:
+
+            def join() -> None:
+                schema.require(session)
+                routes = [route.queue for route in config.routes]
+                membership.join(session, me, f"{socket.gethostname()}:{os.getpid()}", routes, config.lease)
+
+            try:
+                join()
+            except DATABASE_ERRORS as error:
+                if is_first and (self._is_once or isinstance(error, psycopg.errors.InsufficientPrivilege)):
+                    raise
+                self._persistence("joining", self._troubles, self._stopping)(join)
+        return me
+
+    @contextmanager
+    def _parts(self, me: UUID) -> Iterator[tuple[Pipeline, Heartbeat, Maintenance]]:
+        config, wake, ended = self._config, self._wake, threading.Event()
+        troubles = self._troubles = Troubles()
+        persistence = partial(self._persistence, troubles=troubles, stop=ended)
+        heartbeat = Heartbeat(me, config.lease, Session(config.database), persistence("heartbeat"), wake.set)
+        maintenance = Maintenance(config.database, troubles, lambda: pipeline.fetcher.is_draining, wake.set)
+        around = Surroundings(
+            me,
+            lambda: heartbeat.lease,
+            lambda part: Session(config.database, persistence(part), is_bulky=part == "fetcher"),
+            troubles,
+            self._instruments,
+            wake,
+            on_receipts=maintenance.chore.poke,
+        )
+        pipeline = Pipeline(config, around)
+        troubles.on_change = heartbeat.chore.poke
+        heartbeat.chore.start()
+        maintenance.chore.start()
+        self._running = pipeline, heartbeat
         try:
-            routes = self._load().routes
-        except ConfigError as error:
-            logs.event("config.rejected", logging.ERROR, error=error)
-            return False
-        changed, self._config = routes != self._config.routes, self._config.model_copy(update={"routes": routes})
-        logs.event("config.reloaded", routes=",".join(route.queue for route in routes))
-        return changed
+            yield pipeline, heartbeat, maintenance
+        finally:
+            self._running, self._troubles = None, Troubles()
+            ended.set()
+            pipeline.close()
+            heartbeat.chore.stop()
+            maintenance.chore.stop()
+            self._leave(me, is_tidying=not (pipeline.is_lost or heartbeat.is_lost))
 
+    def _deliver(self, pipeline: Pipeline, heartbeat: Heartbeat, maintenance: Maintenance) -> dict[str, int] | None:
+        """Returns what --once has left undelivered, if that is what ended it."""
+        with closing(Session(self._config.database)) as session:
+            once = Once(pipeline, session, self._patience) if self._is_once else None
+            while not self._stopping.is_set():
+                self._stepped_at = time.monotonic()
+                heartbeat.chore.check()
+                maintenance.chore.check()
+                pipeline.step()
+                if pipeline.is_lost or heartbeat.is_lost:
+                    logs.trouble("membership.lost")
+                    return None
+                if once and once.is_over():
+                    pipeline.finish()
+                    return once.remaining
+        pipeline.finish()
+        return None
 
-def _tune_interpreter() -> None:
-    # A page is thousands of short-lived tuples with no cycles, which the collector would walk again and again.
-    gc.freeze()
-    gc.set_threshold(200_000)
-    # The database threads need the interpreter for a moment after each read from their sockets.
-    sys.setswitchinterval(0.0005)
+    def _leave(self, me: UUID, is_tidying: bool) -> None:
+        """If the database is away, the lease runs out instead, and the next relay archives."""
+        with suppress(*DATABASE_ERRORS), closing(Session(self._config.database)) as session:
+            membership.leave(session, me)
+            if is_tidying:
+                is_in_a_hurry = self._stopping.is_set()
+                archive_all(session, until=time.monotonic() + _ARCHIVE_AT_A_STOP if is_in_a_hurry else math.inf)
+
+    def _persistence(self, part: str, troubles: Troubles, stop: threading.Event) -> Persistence:
+        return Persistence(part, troubles, stop, give_up_after=self._patience if self._is_once else None)

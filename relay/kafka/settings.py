@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from confluent_kafka import KafkaException, Producer
+from confluent_kafka.admin import AdminClient
 
 from relay.config.secrets import read_secret
 from relay.errors import ConfigError
@@ -28,7 +29,7 @@ _FIXED: dict[str, tuple[str | None, str]] = {
     "queue.buffering.backpressure.threshold": ("1000000", _ONE_BATCH),
     "retries": ("0", _OWN_RETRIES),
     "message.timeout.ms": ("0", _OWN_RETRIES),
-    "delivery.report.only.error": (None, "each message is settled on its own report"),
+    "delivery.report.only.error": (None, "each message is recorded on its own report"),
     "partitioner": ("murmur2_random", _JAVA),
     "default.topic.config": (None, "give topic properties directly"),
 }
@@ -50,6 +51,7 @@ _DEFAULTS = {
     "reconnect.backoff.max.ms": "2000",
     "log_level": "0",  # the relay reports the same failures itself, without repeating them every second
 }
+_LONGEST_SOCKET_TIMEOUT_MS = 300_000
 _READ_AS_NUMBERS = ("batch.size", "message.max.bytes", "socket.timeout.ms")
 PASSWORD_FILE = "sasl.password.file"
 TOKEN_FILE = "sasl.oauthbearer.token.file"
@@ -83,6 +85,7 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
     try:
         # Only librdkafka knows all of its properties. Without brokers or a token callback it contacts nobody.
         trial = producer_settings(properties) | {"bootstrap.servers": ""}
+        trial["socket.timeout.ms"] = client_settings(properties)["socket.timeout.ms"]
         trial.pop("oauth_cb", None)
         Producer(trial)
     except ConfigError as error:
@@ -100,9 +103,17 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
 
 
 def producer_settings(properties: Mapping[str, str]) -> dict[str, Any]:
-    settings: dict[str, Any] = _DEFAULTS | dict(properties)
+    settings = client_settings(properties)
     settings |= {name: value for name, (value, _) in _FIXED.items() if value is not None}
     settings["batch.size"] = settings["message.max.bytes"]  # the relay cuts batches itself; see batch_limit
+    # librdkafka would count the time that a request waits behind others, so the relay keeps this clock itself.
+    settings["socket.timeout.ms"] = str(_LONGEST_SOCKET_TIMEOUT_MS)
+    return settings
+
+
+def client_settings(properties: Mapping[str, str]) -> dict[str, Any]:
+    """The user's properties over the defaults, with the relay's own turned into librdkafka's."""
+    settings: dict[str, Any] = _DEFAULTS | dict(properties)
     if path := settings.pop(PASSWORD_FILE, None):
         settings["sasl.password"] = read_secret(path)
     if token_file := settings.pop(TOKEN_FILE, None):
@@ -122,7 +133,14 @@ def batch_limit(properties: Mapping[str, str]) -> int:
     return min(int(settings["batch.size"]), int(settings["message.max.bytes"])) - 200
 
 
+def renew_password(client: Producer | AdminClient, properties: Mapping[str, str]) -> None:
+    """Reads the password file again, for the client's next connection."""
+    if path := properties.get(PASSWORD_FILE):
+        client.set_sasl_credentials(properties["sasl.username"], read_secret(path))
+
+
 def request_timeout(properties: Mapping[str, str]) -> float:
+    """The seconds that Kafka may stay silent."""
     return int((_DEFAULTS | dict(properties))["socket.timeout.ms"]) / 1000
 
 

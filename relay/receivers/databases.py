@@ -23,8 +23,9 @@ from pydantic import ValidationError
 from relay.client.adapters import Parameters, Rows, aexecute, execute, lineage
 from relay.config.model import Database as Address
 from relay.errors import ConfigError
-from relay.postgres.connection import Session, connect_arguments, prepare_if_direct
-from relay.postgres.queries import query
+from relay.store.connection import connect_arguments, prepare_if_direct
+from relay.store.queries import query
+from relay.store.session import Session
 
 T = TypeVar("T")
 
@@ -165,7 +166,7 @@ class _Psycopg(Database):
         thread = threading.get_ident()
         if thread not in self._sessions:
             self._sessions[thread] = Session(self._address, timeout=60)
-        return self._sessions[thread].once(name, **parameters)
+        return self._sessions[thread].call(name, **parameters)
 
     def close(self) -> None:
         for session in self._sessions.values():

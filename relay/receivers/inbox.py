@@ -172,11 +172,12 @@ class Inbox(Receiver):
     def _serve(self) -> None:
         if not self._topics:
             raise ConfigError("the inbox has no handler: add one with @inbox.handler(topic)")
-        self._patiently("claim", events="[]", keep=1)  # a missing schema or right is an error now, not a retry for ever
+        self._patiently("claim", events="[]", keep=1)  # a missing right is an error now, not a retry for ever
         with self._retrying() as retrying, self._consuming() as consumer:
             while not self._stopping:
                 if retrying and retrying.done():
                     retrying.result()
+                self._wait_for_schema()
                 self._poll(consumer)
                 for partition in list(self._partitions.values()):
                     if partition.records and partition.retry_at < time.monotonic() and not self._stopping:

@@ -10,9 +10,9 @@ from typing import Any
 from relay.client.adapters import aexecute, execute
 from relay.errors import LeaseLostError
 from relay.message import Message
-from relay.postgres.queries import query
 from relay.receivers.databases import Database, Transaction
-from relay.receivers.runner import sqlstate
+from relay.store.errors import sqlstate
+from relay.store.queries import query
 
 LEASE_LOST = "RL001"
 

@@ -9,10 +9,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from relay.client.adapters import Rows
-from relay.errors import ConfigError, SchemaError
+from relay.errors import ConfigError
 from relay.receivers.databases import Database, never_awaitable
 from relay.receivers.leases import LEASE_LOST, LeasedMessage, Renewals, ack_first
-from relay.receivers.runner import NotStartedError, Runner, loggable, root_cause, sqlstate
+from relay.receivers.runner import NotStartedError, Runner, loggable
+from relay.store.errors import describe, sqlstate
 from relay.telemetry import logs, traces
 
 _LONGEST_WAIT = 0.5  # how late a scheduled message or a retry can be on an idle worker
@@ -73,9 +74,7 @@ class PullQueues:
             rows = self._patiently("receive", queue=queue, most=min(slots * size, 1000)) if slots else ()
         except Exception as error:
             if sqlstate(error) == "RL002":
-                raise ConfigError(root_cause(error).removeprefix("relay: ")) from None
-            if sqlstate(error) == "3F000":
-                raise SchemaError("the database has no relay schema: run `relay migrate`") from None
+                raise ConfigError(describe(error)) from None
             raise
         messages = [LeasedMessage.from_row(*row, self.database) for row in rows]
         if any(message.attempts > 1 for message in messages):

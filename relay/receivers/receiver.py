@@ -3,14 +3,21 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import tenacity
+
 from relay.client.adapters import Rows
-from relay.postgres.connection import through_outages
+from relay.errors import SchemaError
 from relay.receivers.databases import Loop, open_database
-from relay.receivers.runner import root_cause, sqlstate
+from relay.store import schema
+from relay.store.errors import is_transient
+from relay.store.retrying import retrying
+
+_SCHEMA_CHECK_GAP = 2
 
 
 class Receiver:
@@ -18,6 +25,7 @@ class Receiver:
         self._loop = Loop()
         self._database = open_database(db, self._loop, connections)
         self._stopping = False
+        self._check_schema_at = 0.0
 
     def run(self) -> None:
         """Runs until `stop()`, SIGTERM or Ctrl-C, and lets the handlers that have started finish."""
@@ -50,15 +58,34 @@ class Receiver:
             self._database.close()
 
     def _patiently(self, name: str, /, **parameters: object) -> Rows:
-        """Runs a named query through an outage. Returns no rows if told to stop first."""
+        """Runs a named query through an outage, or once the schema can be used. No rows if told to stop first."""
+        return self._until_stopped()(self._call_on_usable_schema, name, parameters)
 
-        def is_outage(error: BaseException) -> bool:
-            return isinstance(error, Exception) and (sqlstate(error) or "")[:2] not in ("22", "3F", "42", "RL")
+    def _wait_for_schema(self) -> None:
+        if time.monotonic() >= self._check_schema_at:
+            self._until_stopped()(self._check_schema)
 
-        retrying = through_outages(
-            is_outage, root_cause, stop=lambda _: self._stopping, retry_error_callback=lambda _: ()
+    def _until_stopped(self) -> tenacity.Retrying:
+        return retrying(
+            lambda error: isinstance(error, SchemaError) or is_transient(error),
+            stop=lambda _: self._stopping,
+            retry_error_callback=lambda _: (),
         )
-        return retrying(self._database.call, name, **parameters)
+
+    def _call_on_usable_schema(self, name: str, parameters: Mapping[str, object]) -> Rows:
+        if time.monotonic() >= self._check_schema_at:
+            self._check_schema()
+        try:
+            return self._database.call(name, **parameters)
+        except Exception as error:
+            if not is_transient(error):  # a migration since the last check may be the cause
+                self._check_schema()
+            raise
+
+    def _check_schema(self) -> None:
+        self._check_schema_at = 0
+        schema.require(self._database)
+        self._check_schema_at = time.monotonic() + _SCHEMA_CHECK_GAP
 
     @contextmanager
     def _stopped_by_signals(self, and_pass_on: bool = False) -> Iterator[None]:

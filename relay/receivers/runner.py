@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from relay.errors import RelayError, TransactionError
 from relay.message import Message
 from relay.receivers.databases import Database, Transaction
+from relay.store.errors import sqlstate
 from relay.telemetry import traces
 
 M = TypeVar("M", bound=Message)
@@ -21,23 +22,6 @@ Claim = Callable[[Transaction, Sequence[M]], tuple[str, Sequence[bool]]]
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), f"{Path(__file__).parents[1]}/")
 _BATCH_SECONDS = 0.05
 _LOWERED_SECONDS = 30
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
-        yield error
-        error = error.__cause__
-
-
-def root_cause(error: BaseException) -> str:
-    """The first line of the driver's own error, under whatever a framework has wrapped around it."""
-    return str(list(_causes(error))[-1]).partition("\n")[0]
-
-
-def sqlstate(error: BaseException) -> str | None:
-    """The PostgreSQL error code, through whatever a framework has wrapped around it."""
-    codes = (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) for cause in _causes(error))
-    return next(filter(None, codes), None)
 
 
 def loggable(error: BaseException) -> str:

@@ -23,7 +23,7 @@ def event(name: str, level: int = logging.INFO, /, **fields: object) -> None:
         logger.log(level, "%s", " ".join([name, *words]), extra={"event": name, "fields": fields})
 
 
-def trouble(name: str, about: object = None, /, **fields: object) -> None:
+def trouble(name: str, about: object = None, level: int = logging.WARNING, /, **fields: object) -> None:
     """A warning that may recur for hours: for each subject it is written twice a minute, with a count."""
     now = time.monotonic()
     last, skipped = _repeats.get((name, about), (-_REPEAT_SECONDS, 0))
@@ -31,7 +31,7 @@ def trouble(name: str, about: object = None, /, **fields: object) -> None:
         _repeats[name, about] = (last, skipped + 1)
     else:
         _repeats[name, about] = (now, 0)
-        event(name, logging.WARNING, **fields, **({"repeats": skipped} if skipped else {}))
+        event(name, level, **fields, **({"repeats": skipped} if skipped else {}))
 
 
 def _quoted(value: object) -> str:

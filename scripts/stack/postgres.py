@@ -10,7 +10,7 @@ from uuid import uuid4
 
 import psycopg
 
-from relay.postgres import migrations
+from relay.store import schema
 from stack import tools
 from stack.process import UNPRIVILEGED, Server, accepts, free_port
 
@@ -64,7 +64,7 @@ class Postgres(Server):
         sql(self.url(), f"CREATE DATABASE {name} TEMPLATE {template}")
         if migrated:
             with psycopg.connect(self.url(name), autocommit=True) as connection:
-                migrations.migrate(connection)
+                schema.migrate(connection)
         return self.url(name)
 
     def close(self) -> None:

@@ -78,8 +78,8 @@ BEGIN
             END IF;
             RETURN NEW;
         END IF;
-        SELECT 'push', 0, 0, NULL, NULL, NULL, NULL, NULL, pg_current_xact_id()
-        INTO NEW.stage, NEW.attempts, NEW.rejections, NEW.fault, NEW.last_error, NEW.due_at, NEW.lease_token,
+        SELECT 'push', 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, pg_current_xact_id()
+        INTO NEW.stage, NEW.attempts, NEW.rejections, NEW.fault, NEW.cause, NEW.last_error, NEW.due_at, NEW.lease_token,
              NEW.lease_expires_at, NEW.xid;
         NEW.seq := nextval('relay.seq');
     ELSIF NEW.stage <> 'push' OR NEW.attempts > 0 THEN

@@ -27,12 +27,12 @@ DECLARE
     sent record;
 BEGIN
     FOR sent IN
-        SELECT ctid, seq FROM relay.outbox o WHERE o.queue = adopt.queue AND o.stage = 'push' ORDER BY o.seq
+        SELECT address, seq FROM relay.undelivered o WHERE o.queue = adopt.queue AND o.stage = 'push' ORDER BY o.seq
     LOOP
         most := most - 1;
         UPDATE relay.outbox
         SET stage = 'pull', xid = pg_current_xact_id(), due_at = clock_timestamp(), attempts = 0, fault = NULL
-        WHERE ctid = (SELECT ctid FROM relay.outbox WHERE ctid = sent.ctid FOR UPDATE SKIP LOCKED);
+        WHERE ctid = (SELECT ctid FROM relay.outbox WHERE ctid = sent.address FOR UPDATE SKIP LOCKED);
         IF NOT FOUND OR most = 0 THEN
             RETURN sent.seq;
         END IF;
@@ -68,7 +68,7 @@ DECLARE
     removed bigint;
 BEGIN
     PERFORM relay.pull_queue(name);
-    IF force IS NOT TRUE AND EXISTS (SELECT FROM relay.outbox WHERE queue = name) THEN
+    IF force IS NOT TRUE AND EXISTS (SELECT FROM relay.undelivered WHERE queue = name) THEN
         PERFORM relay.refuse(format('the queue %L still has messages', name),
                              'Receive or move them first, or pass force => true to delete them.', 'RL003');
     END IF;

@@ -7,10 +7,10 @@
 CREATE OR REPLACE FUNCTION relay.wake() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO relay.wakeups VALUES (OLD.queue, clock_timestamp(), OLD.seq, OLD.key);
-    RETURN NULL;
+    RETURN OLD;
 END $$;
 
-CREATE OR REPLACE TRIGGER wake_on_delete AFTER DELETE ON relay.outbox FOR EACH ROW
+CREATE OR REPLACE TRIGGER wake_on_delete BEFORE DELETE ON relay.outbox FOR EACH ROW
 WHEN (OLD.stage = 'pull' AND OLD.key IS NOT NULL) EXECUTE FUNCTION relay.wake();
 
 CREATE OR REPLACE TRIGGER wake_on_move AFTER UPDATE OF seq, stage, queue, key, deliver_at ON relay.outbox FOR EACH ROW
@@ -114,6 +114,25 @@ BEGIN
     END IF;
 END $$;
 
+-- Fails each leased message that no receiver could read, and returns the others. Plan: outbox_lease.
+CREATE OR REPLACE FUNCTION relay.give_back_unreadable(leased relay.received[]) RETURNS relay.received[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    message relay.received;
+    problem text;
+    readable relay.received[] := '{}';
+BEGIN
+    FOREACH message IN ARRAY leased LOOP
+        problem := (SELECT relay.encoding_problem(o) FROM relay.outbox o WHERE o.lease_token = message.lease_token);
+        IF problem IS NULL THEN
+            readable := readable || message;
+        ELSE
+            PERFORM relay.nack(message.lease_token, error => problem);
+        END IF;
+    END LOOP;
+    RETURN readable;
+END $$;
+
 -- Plan: outbox_due from the floor, then each row by its address.
 CREATE OR REPLACE FUNCTION relay.receive(queue text, max_messages integer DEFAULT 1, lease interval DEFAULT NULL)
 RETURNS SETOF relay.received LANGUAGE plpgsql SET lock_timeout = 0 AS $$
@@ -136,6 +155,9 @@ BEGIN
     lease := relay.positive('lease', coalesce(lease, q.lease));
     IF relay.is_paused(queue) THEN
         RETURN;
+    ELSIF EXISTS (SELECT FROM relay.outbox o WHERE o.queue = q.name AND o.stage = 'pull' AND o.seq > (SELECT relay.last_seq()))
+    THEN
+        PERFORM relay.mend_numbering();
     END IF;
     SELECT * INTO floor FROM relay.floors f WHERE f.queue = q.name ORDER BY f.at DESC LIMIT 1;
     since := CASE WHEN floor.at <= clock_timestamp() THEN floor.floor - interval '1 microsecond' ELSE '-infinity' END;
@@ -191,6 +213,9 @@ BEGIN
     IF (clock_timestamp() - floor.at BETWEEN '0' AND CASE cardinality(leased) WHEN 0 THEN '2 s' ELSE interval '50 ms' END)
        IS NOT TRUE THEN
         PERFORM relay.raise_floor(queue, floor);
+    END IF;
+    IF NOT relay.is_utf8() THEN
+        leased := relay.give_back_unreadable(leased);
     END IF;
     RETURN QUERY SELECT * FROM unnest(leased);
 END $$;

@@ -10,12 +10,15 @@ FROM (VALUES
     ('{send,receive,admin}', false, '{first_seen,check_message}'),
     ('{receive,admin}', false, '{is_newer,claim}'),
     ('{receive,admin}', true, '{receive,renew,ack,nack}'),
+    ('{receive,admin}', false, '{wait}'),
     ('{receive,run,admin}', true, '{prune}'),
-    ('{receive,run,admin}', false, '{wait,last_seq}'),
-    ('{run,admin}', true, '{discover,promote_all,fetch,fetch_retries,cleared,remaining,settle,fail}'),
-    ('{run,admin}', false, '{wait_and_fetch,heartbeat,leave,backlog,status}'),
-    ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find}'),
-    ('{}', false, '{wake}')
+    ('{receive,run,admin}', false, '{last_seq}'),
+    ('{run,admin}', true, '{discover,promote_all,fetch,fetch_retries,cleared,remaining,claim_lanes,record_failures}'),
+    ('{run,admin}', true, '{archive_receipts,mend_numbering,backlog}'),
+    ('{run,admin}', false, '{wait_and_fetch,record_deliveries,add_member,renew_member,leave,status,recent_queues}'),
+    ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible}'),
+    ('{}', false, '{wake,refuse_unreadable}'),
+    ('{}', true, '{pass_by_delivered}')
 ) e (access, pinned, names)
 JOIN pg_proc p ON p.proname = ANY (e.names) AND p.pronamespace = 'relay'::regnamespace;
 
@@ -49,7 +52,31 @@ BEGIN
     END IF;
 END $$;
 
-REVOKE ALL ON ALL FUNCTIONS IN SCHEMA relay FROM PUBLIC;
+-- A function that this migration has added is kept from PUBLIC, and given to whoever has its access already. One
+-- function that was there before stands for each access. Rights on the older functions stay as they are.
+DO $$
+DECLARE
+    added regprocedure;
+    holder oid;
+BEGIN
+    FOR added IN
+        SELECT oid FROM pg_proc WHERE pronamespace = 'relay'::regnamespace
+        EXCEPT SELECT unnest(nullif(current_setting('relay.older_functions', true), '')::oid[])
+    LOOP
+        EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', added);
+        FOR holder IN
+            SELECT acl.grantee
+            FROM relay.entry_points e, pg_proc p, aclexplode(p.proacl) acl,
+                 (VALUES ('send', 'cancel'), ('receive', 'receive'), ('run', 'leave'), ('admin', 'act')) sign (access, name)
+            WHERE e.function = added AND sign.access = ANY (e.access)
+              AND p.pronamespace = 'relay'::regnamespace AND p.proname = sign.name
+              AND p.oid = ANY (nullif(current_setting('relay.older_functions', true), '')::oid[])
+        LOOP
+            EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s', added,
+                           CASE holder WHEN 0 THEN 'PUBLIC' ELSE holder::regrole::text END);
+        END LOOP;
+    END LOOP;
+END $$;
 
 DO $$
 DECLARE
@@ -59,14 +86,17 @@ BEGIN
         EXECUTE format('ALTER FUNCTION %s SECURITY DEFINER SET search_path = pg_catalog, pg_temp', entry.function)
             || CASE WHEN entry.access <> '{}' THEN ' SET jit = off' ELSE '' END
             -- A backend that waits for a lock does not notice that its relay has given up and connected anew.
-            || CASE WHEN 'run' = ANY (entry.access) THEN ' SET lock_timeout = ''5s''' ELSE '' END
+            || CASE WHEN 'run' = ANY (entry.access) THEN ' SET lock_timeout = ''2s''' ELSE '' END
             || CASE WHEN entry.pinned THEN ' SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off'
                 ' SET plan_cache_mode = force_generic_plan' ELSE '' END;
     END LOOP;
 END $$;
 
--- An application can lock a row in the instant between settle's look and its delete. Then it gives up and retries.
-ALTER FUNCTION relay.settle SET lock_timeout = '200ms' SET work_mem = '32MB';
+-- Housekeeping gives way at once, and status reports a lock instead of waiting for it.
+ALTER FUNCTION relay.prune SET lock_timeout = '10ms';
+ALTER FUNCTION relay.archive_receipts SET lock_timeout = '500ms' SET work_mem = '32MB';
+ALTER FUNCTION relay.mend_numbering SET lock_timeout = '500ms';
+ALTER FUNCTION relay.status SET lock_timeout = '1s' SET enable_seqscan = off SET enable_bitmapscan = off;
 -- A page passes through memory, and should not spill to disk.
 ALTER FUNCTION relay.fetch SET work_mem = '32MB';
 ALTER FUNCTION relay.wait_and_fetch SET work_mem = '32MB';

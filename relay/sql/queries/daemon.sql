@@ -1,18 +1,23 @@
--- name: discover
-SELECT relay.discover(%(known)s::text[], %(joining)s, %(recent)s)
+-- name: add_member
+SELECT relay.add_member(%(me)s, %(name)s, %(routes)s::text[], %(lease)s) IS NULL
 
--- name: heartbeat
-SELECT * FROM relay.heartbeat(
-    %(me)s, %(name)s, %(routes)s::text[], %(lease)s, %(reaches_kafka)s, %(queues)s::text[], %(busy)s::bigint[])
+-- name: renew_member
+SELECT id, routes, is_able FROM relay.renew_member(%(me)s, %(lease)s, %(reaches_kafka)s, %(is_able)s, %(troubles)s)
 
 -- name: leave
 SELECT relay.leave(%(me)s) IS NULL
 
+-- name: claim_lanes
+SELECT * FROM relay.claim_lanes(%(me)s, %(queues)s::text[], %(wanted)s::bigint[], %(busy)s::bigint[])
+
+-- name: mend_numbering
+SELECT relay.mend_numbering()
+
+-- name: discover
+SELECT relay.discover(%(known)s::text[], %(most)s)
+
 -- name: promote
 SELECT relay.promote_all(%(queues)s::text[])
-
--- name: prune
-SELECT relay.prune()
 
 -- name: last_seq
 SELECT relay.last_seq()
@@ -23,13 +28,13 @@ SELECT * FROM relay.remaining(%(queues)s::text[], %(last)s)
 -- name: wait_and_fetch
 SELECT * FROM relay.wait_and_fetch(
     %(quiet)s, %(timeout)s,
-    %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(limits)s::integer[],
-    %(held_queues)s::text[], %(held_keys)s::text[], %(most)s, %(budget)s, %(seen)s, %(xids)s, %(floors)s, %(beyond)s)
+    %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(held)s::jsonb, %(most)s, %(budget)s,
+    %(last_snapshot)s, %(open_xids)s, %(bounds)s, %(young_bound)s)
 
 -- name: fetch
 SELECT * FROM relay.fetch(
-    %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(limits)s::integer[],
-    %(held_queues)s::text[], %(held_keys)s::text[], %(most)s, %(budget)s, %(seen)s, %(xids)s, %(floors)s, %(beyond)s)
+    %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(held)s::jsonb, %(most)s, %(budget)s,
+    %(last_snapshot)s, %(open_xids)s, %(bounds)s, %(young_bound)s)
 
 -- name: fetch_retries
 SELECT * FROM relay.fetch_retries(%(queues)s::text[], %(lanes)s::bigint[], %(most)s, %(budget)s)
@@ -37,13 +42,20 @@ SELECT * FROM relay.fetch_retries(%(queues)s::text[], %(lanes)s::bigint[], %(mos
 -- name: cleared
 SELECT relay.cleared(%(queues)s::text[], %(seqs)s::bigint[])
 
--- name: settle
-SELECT relay.settle(%(me)s, %(queue)s, %(seqs)s, %(keep)s)
+-- name: record_deliveries
+SELECT relay.record_deliveries(
+    %(me)s, %(queues)s::text[], %(seqs)s::int8multirange[], %(counts)s::integer[], %(keep_seconds)s::float8[])
 
--- name: fail
-SELECT relay.fail(
-    %(me)s, %(queue)s, %(seqs)s::bigint[], %(faults)s::text[]::relay.fault[], %(errors)s::text[],
+-- name: record_failures
+SELECT * FROM relay.record_failures(
+    %(me)s, %(queue)s, %(seqs)s::bigint[], %(faults)s::text[]::relay.fault[], %(causes)s::text[], %(errors)s::text[],
     %(initial)s, %(maximum)s, %(max_attempts)s)
+
+-- name: archive_receipts
+SELECT * FROM relay.archive_receipts(%(after)s::timestamptz, %(age)s)
+
+-- name: prune
+SELECT relay.prune()
 
 -- name: backlog
 SELECT queue, state, count, oldest_due_age FROM relay.backlog()
@@ -51,4 +63,4 @@ SELECT queue, state, count, oldest_due_age FROM relay.backlog()
 -- name: make_room
 -- Once it has freed a block this large, glibc keeps twice as much for reuse. Otherwise the backend hands each page's
 -- memory back to the kernel and faults it in again, which is a seventh of its work.
-SELECT length(repeat('x', 12000000))
+SELECT length(repeat('x', 16000000))

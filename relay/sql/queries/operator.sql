@@ -2,8 +2,8 @@
 SELECT relay.status()
 
 -- name: find
-SELECT id, queue, key, state, attempts, last_error, created_at, deliver_at, retry_at, delivered_at, tombstone, headers,
-       payload::text, payload_bytes
+SELECT id, relay.legible(queue), relay.legible(key), state, attempts, last_error, created_at, deliver_at, retry_at,
+       delivered_at, tombstone, relay.legible(headers::text)::jsonb, relay.legible(payload::text), payload_bytes
 FROM relay.find(%(selection)s, %(most)s)
 
 -- name: act
@@ -27,4 +27,7 @@ WHERE oid IN (SELECT relay.tables_of(%(table)s::regclass)) AND relkind = 'r'
 
 -- name: missing_rights
 SELECT current_user, array_agg(proname::text ORDER BY proname) FILTER (WHERE NOT has_function_privilege(oid, 'EXECUTE'))
-FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND proname IN ('fetch', 'settle', 'fail', 'heartbeat')
+FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND proname IN ('fetch', 'record_deliveries', 'renew_member')
+
+-- name: recent_queues
+SELECT relay.recent_queues()

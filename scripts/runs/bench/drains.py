@@ -40,7 +40,10 @@ class Backlog:
 
 
 def drain(rig: Rig, contender: Contender, backlog: Backlog) -> Figures:
-    """Timed by the broker, from its first append to its last, so that nobody's start-up counts."""
+    """Timed by the broker, from its first append to its last, so that nobody's start-up counts.
+
+    The CPU is counted until the contender has finished altogether, archiving included.
+    """
     count = rig.scaled(backlog.count)
     with rig.fresh(backlog.queues, backlog.partitions) as (url, topics):
         contender.prepare(url)
@@ -53,14 +56,19 @@ def drain(rig: Rig, contender: Contender, backlog: Backlog) -> Figures:
         with contender.running(rig, url, bootstrap, backlog.headers) as server:
             before = server.cpu_seconds(), rig.postgres.cpu_seconds()
             wait_for(lambda: (backlog.meanwhile(), rig.kafka.count(*topics) >= count)[1], "the drain", 900, every=0.5)
+            wait_for(lambda: contender.is_finished(url), "the archive", 900, every=0.1)
+            finished_at = time.time()
             own, postgres = server.cpu_seconds() - before[0], rig.postgres.cpu_seconds() - before[1]
             memory = server.peak_mib()
-        figures = {"msg/s": count / seconds_to_arrive(rig, topics, count, 3 if backlog.headers else 1), "MiB": memory}
+        first, last = arrival_times(rig, topics, count, 3 if backlog.headers else 1)
+    figures = {"msg/s": count / (last - first), "MiB": memory, "drained s": last - first}
+    if isinstance(contender, OutboxRelay):
+        figures["archived s"] = finished_at - first
     return figures | extra | {"own µs/msg": own / count * 1e6, "PostgreSQL µs/msg": postgres / count * 1e6}
 
 
-def seconds_to_arrive(rig: Rig, topics: list[str], count: int, headers: int = 1) -> float:
-    """Reads everything back, and fails unless each message is there."""
+def arrival_times(rig: Rig, topics: list[str], count: int, headers: int = 1) -> tuple[float, float]:
+    """The times of the first and the last append. Reads everything back, and fails unless each message is there."""
     seen, first, last = bytearray(count), 2**63, 0
     for record in rig.kafka.read(*topics):
         value, at = record.value() or b"", record.timestamp()[1]
@@ -69,7 +77,7 @@ def seconds_to_arrive(rig: Rig, topics: list[str], count: int, headers: int = 1)
             first, last = min(first, at), max(last, at)
     if not all(seen) or len(record.headers() or ()) < headers:
         raise RuntimeError(f"{seen.count(0)} messages are missing, or a record lacks its headers")
-    return max(last - first, 1) / 1000
+    return first / 1000, max(last, first + 1) / 1000
 
 
 def warm_up(rig: Rig, *contenders: Contender) -> None:
@@ -106,6 +114,7 @@ def held_open(rig: Rig) -> Results:
                 started = time.monotonic()
                 wait_for(lambda lot=lot: rig.kafka.count(*topics) >= lot * count, every=0.05, timeout=300)  # type: ignore[misc]
                 seconds += time.monotonic() - started
+            wait_for(partial(RELAY.is_finished, url), "the archive", 300)
             return {"msg/s": 4 * count / seconds, **measure_latency(rig, RELAY, url, topics[0], 300)}
 
     trials = {
@@ -133,7 +142,9 @@ def scheduled(rig: Rig) -> Results:
             load(url, RELAY, topics, count)
             with OutboxRelay({"topic": target}).running(rig, url, rig.kafka.bootstrap):
                 wait_for(lambda: rig.kafka.count(target) >= count, timeout=300, every=0.5)
-                rate = count / seconds_to_arrive(rig, [target], count)
+                first, last = arrival_times(rig, [target], count)
+                wait_for(partial(RELAY.is_finished, url), "the archive")
+                rate = count / (last - first)
                 return {"msg/s": rate, **measure_latency(rig, RELAY, url, target, 50, queue=topics[0], delay=1)}
 
         return rig.alternate({name: partial(trial, *site) for name, site in sites.items()})

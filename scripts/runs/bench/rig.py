@@ -106,6 +106,10 @@ class Contender:
         """By default nothing publishes: this is the bare table."""
         return Program("sleep", "infinity")
 
+    def is_finished(self, url: str) -> bool:
+        """Whether it has done all that it does for messages that have reached Kafka."""
+        return True
+
 
 @dataclass
 class OutboxRelay(Contender):
@@ -129,6 +133,9 @@ class OutboxRelay(Contender):
         if not self.is_running:
             return super().running(rig, url, bootstrap)
         return Relay(url, bootstrap, {"queue": "*", **self.route}, **self.settings)  # type: ignore[arg-type]
+
+    def is_finished(self, url: str) -> bool:
+        return not sql(url, "SELECT FROM relay.receipts LIMIT 1")
 
 
 @dataclass

@@ -1,0 +1,136 @@
+"""Puts each problem that relay.status() finds into words, with its fix."""
+
+from collections.abc import Callable
+from shlex import quote
+from typing import NamedTuple
+
+from relay.admin.words import count, span
+from relay.failure import Cause
+from relay.store.operating import Problem
+from relay.trouble import Kind
+
+_SHOWN_AS_STUCK = 5  # of each queue
+_RESUMES = "the relay resumes by itself"
+_OUTAGE_FIXES = {
+    Cause.unreachable: f"bring Kafka back; {_RESUMES}",
+    Cause.missing_topic: "create the topic; after a typo, `relay move {selected} --to QUEUE`",
+    Cause.forbidden: "grant the relay's Kafka user Write and Describe on the topic",
+    Cause.illegal_name: "give its route a legal topic, or `relay move {selected} --to QUEUE`",
+    Cause.offline: f"bring its broker back; {_RESUMES}",
+    Cause.no_answer: f"look at the broker and the network to it; {_RESUMES}",
+}
+# What a relay reports of itself comes with its own summary.
+_RELAY_FIXES = {
+    Kind.database_unreachable: "run `relay check` where it runs",
+    Kind.database_busy: f"end the lock or the shortage that the error names; {_RESUMES}",
+    Kind.database_error: f"mend what the error names; {_RESUMES}. For a right: SELECT relay.grant('run', 'ROLE')",
+    Kind.relay_cut_off: "run `relay check` where it runs",
+    Kind.too_many_stuck_keys: "mend the cause and `relay retry {selected} --state retrying`, or discard those messages",
+    Kind.too_many_queues: "empty or merge some queues, or divide them among relays with different routes",
+    Kind.kafka_slow: "raise the quota, or look at the broker and the network to it; messages go on at its pace",
+    Kind.failing_while_locked: "mend the cause; the message shows its attempts again once that transaction has ended",
+    Kind.housekeeping: "mend what the error names. Delivery goes on, but the database grows meanwhile",
+}
+
+
+class Words(NamedTuple):
+    summary: str
+    fix: str
+
+
+def explain(problem: Problem) -> Words:
+    kind = problem["kind"]
+    if kind in _EXPLAINERS:
+        return _EXPLAINERS[kind](problem)
+    # A later release may report a kind that this one does not know.
+    summary = f"The relay {problem['relay']} reports: {problem['summary']}." if "relay" in problem else f"{kind}."
+    return Words(summary, _RELAY_FIXES.get(kind, "see `relay status --json`").format(selected=_selected(problem)))
+
+
+def _selected(p: Problem) -> str:
+    return f"--queue {quote(p.get('queue') or '')}"
+
+
+def _session(p: Problem) -> str:
+    return f"pid {p['pid']}, {p['application'] or 'unnamed'}" if p["pid"] else "a prepared transaction"
+
+
+def _end_session(p: Problem) -> str:
+    return f"end it, or `SELECT pg_terminate_backend({p['pid']})`" if p["pid"] else "end that transaction"
+
+
+def _stuck_message(p: Problem) -> Words:
+    what = f"A message of {p['queue']}" if p["key"] is None else f"Key {p['key']!r} of {p['queue']}"
+    behind = f" {count(p['behind'])} behind it." if p["behind"] else ""
+    others = f" {p['failing_in_queue']:,} are failing in this queue." if p["failing_in_queue"] > _SHOWN_AS_STUCK else ""
+    return Words(
+        f"{what} is stuck: message {p['id']} failed {count(p['attempts'], 'time')}: {p['error']}.{behind}{others}",
+        f"mend the cause and `relay retry --id {p['id']}`, or set it aside: `relay discard --id {p['id']}`",
+    )
+
+
+def _outage(p: Problem) -> Words:
+    what = p["queue"] if p["kind"] == "topic_unavailable" else f"Part of {p['queue']}"
+    fix = _OUTAGE_FIXES.get(p["cause"], f"mend what the error names; {_RESUMES}")
+    return Words(f"{what} is waiting: {p['error']}.", fix.format(selected=_selected(p)))
+
+
+def _table_locked(p: Problem) -> Words:
+    verb = "holds" if p["granted"] else "is waiting for"
+    return Words(
+        f"A transaction ({_session(p)}) {verb} a lock that stops writes to {', '.join(p['tables'])}.", _end_session(p)
+    )
+
+
+def _old_transaction(p: Problem) -> Words:
+    age = "" if p["seconds"] is None else f", open for {span(p['seconds'])},"
+    return Words(f"An old transaction ({_session(p)}){age} holds vacuum back.", _end_session(p))
+
+
+_EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
+    "stuck_message": _stuck_message,
+    "topic_unavailable": _outage,
+    "partition_unavailable": _outage,
+    "table_locked": _table_locked,
+    "old_transaction": _old_transaction,
+    "no_relay": lambda p: Words(
+        f"No relay is running: {count(p['count'])} waiting.",
+        "start one with `relay run`; if one has been started, its log and /readyz say what it waits for",
+    ),
+    "relay_silent": lambda p: Words(
+        f"The relay {p['relay']} has not been heard from for {span(p['seconds'])}, and its share waits.",
+        f"restart it; other relays take over in {span(p['seconds_left'])}, when its lease runs out",
+    ),
+    "unrouted": lambda p: Words(
+        f"{p['queue']} is unrouted: no running relay has a route for it. {count(p['count'])} waiting.",
+        f"add a route, declare it as a pull queue, or `relay move {_selected(p)} --to QUEUE`",
+    ),
+    "stalled": lambda p: Words(
+        f"{p['queue']} has stood still for {span(p['seconds'])}, and no relay says why.",
+        "look at the relays' logs and /readyz, and restart them",
+    ),
+    "row_locked": lambda p: Words(
+        f"Message {p['id']} of {p['queue']} is due, but a transaction has its row locked.", _end_session(p)
+    ),
+    "misnumbered": lambda _: Words(
+        "The sequence relay.seq is behind the stored messages, as after a move by logical replication.",
+        "start a relay, which mends it before it publishes, or `SELECT relay.mend_numbering()`",
+    ),
+    "dead": lambda p: Words(
+        f"{p['queue']} has {count(p['count'], 'dead message')}.",
+        f"`relay list {_selected(p)} --state dead`, then `relay retry` or `relay purge` with the same options",
+    ),
+    "dropped_queue": lambda p: Words(
+        f"{p['queue']} has messages that were being sent while that pull queue was dropped.",
+        f"declare it again with relay.create_queue(), or `relay move {_selected(p)} --to QUEUE`",
+    ),
+    "paused": lambda p: Words(f"{p['queue']} is paused.", f"`relay resume {quote(p['queue'])}`"),
+    "old_prepared_transaction": lambda p: Words(
+        f"The transaction {p['gid']!r}, prepared {span(p['seconds'])} ago, holds vacuum back.",
+        "finish it with COMMIT PREPARED or ROLLBACK PREPARED",
+    ),
+    "capture_outdated": lambda p: Words(
+        f"The capture of {p['table']} no longer fits: a column or trigger is gone, or its partitions changed.",
+        "call relay.capture() on it again; rows that came or went with a partition were not sent",
+    ),
+}

@@ -1,0 +1,50 @@
+"""The commands that install the schema and run the daemon."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from relay.cli.options import ConfigFile, Exit, full_config
+from relay.config.loading import load
+from relay.config.model import DatabaseConfig
+from relay.store import schema
+from relay.store.connection import connect
+from relay.telemetry import logs
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def migrate(
+    config: ConfigFile = None,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL for your own migration tool instead.")] = False,
+    installed: Annotated[
+        int, typer.Option("--from", min=0, max=schema.VERSION, help="With --sql: the version already installed.")
+    ] = 0,
+) -> None:
+    """Install or upgrade the relay schema. Safe to repeat, and to run twice at once."""
+    if sql:
+        print(schema.script(installed))
+        return
+    with connect(load(DatabaseConfig, config).database) as connection:
+        found = schema.migrate(connection)
+    done = "is now at" if found.version < schema.VERSION else "is up to date at"
+    print(f"The relay schema {done} version {max(found.version, schema.VERSION)}.")
+
+
+def run(
+    config: ConfigFile = None,
+    once: Annotated[
+        bool, typer.Option("--once", help="Publish what is due, then exit: 1 if some could not go.")
+    ] = False,
+    log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
+) -> None:
+    """Publish the outbox to Kafka. SIGTERM stops it cleanly, and SIGHUP reloads the routes."""
+    from relay.daemon.supervisor import Supervisor
+
+    logs.configure(as_json=log_format is LogFormat.json)
+    if not Supervisor(lambda: full_config(config), once).run():
+        raise typer.Exit(Exit.TROUBLE)

@@ -1,0 +1,123 @@
+"""The status command."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+import typer
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Column
+from rich.text import Text
+
+from relay.admin.status import read_status
+from relay.admin.words import span
+from relay.cli import display
+from relay.cli.display import plain
+from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
+from relay.store.membership import LANES
+from relay.store.operating import QueueStatus, RelayStatus, Status
+from relay.store.queries import Caller
+
+_STATES = ("ready", "leased", "retrying", "blocked", "scheduled", "dead")
+_MOST_QUEUES = 500
+_MOST_SHARES = 6
+_EXACT_UP_TO = 100
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def status(
+    config: ConfigFile = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it live, with graphs of rate and lag.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the queues, the relays, and each problem with its fix. Exits 1 if there is a problem."""
+    with database(config) as caller:
+        if watch:
+            _watch(caller, as_json)
+        report = read_status(caller)
+    if as_json:
+        print_json(report)
+    else:
+        out = display.console()
+        for part in _render(report):
+            out.print(part, soft_wrap=isinstance(part, Text))  # a fix that is copied must not hold a line break
+    if report["problems"]:
+        raise typer.Exit(Exit.TROUBLE)
+
+
+def _render(report: Status) -> Iterator[RenderableType]:
+    if report["complete"]:
+        yield _queues(report["queues"]) if report["queues"] else "The outbox is empty."
+        yield ""
+        yield _relays(report["relays"]) if report["relays"] else "No relay is running."
+    else:
+        yield "The queues cannot be counted while a table is locked."
+    yield ""
+    for problem in report["problems"]:
+        yield plain("! ", "bold red") + plain(problem["summary"])
+        yield plain(f"  Fix: {problem['fix']}", "cyan")
+    if not report["problems"]:
+        yield plain("No problems.", "green")
+
+
+def _queues(queues: list[QueueStatus]) -> RenderableType:
+    states = [name for name in _STATES if name == "ready" or any(queue["counts"][name] for queue in queues)]
+    headings = [*(name.upper() for name in states), "OLDEST", "RATE/S"]
+    listing = display.table(Column("QUEUE", overflow="fold"), *(Column(name, justify="right") for name in headings))
+    behind = sorted(queues, key=lambda queue: queue["oldest_due_seconds"] or 0, reverse=True)[:_MOST_QUEUES]
+    for queue in sorted(behind, key=lambda queue: queue["queue"]):
+        notes = [note for note, on in (("pull", queue["kind"] == "pull"), ("paused", queue["paused"])) if on]
+        name = plain(queue["queue"]) + plain(f" ({', '.join(notes)})" if notes else "", "dim")
+        counts = [_count(state, queue["counts"][state], queue["approximate"]) for state in states]
+        listing.add_row(name, *counts, span(queue["oldest_due_seconds"]), f"{queue['delivered_per_second']:,}")
+    if len(queues) > _MOST_QUEUES:
+        return Group(listing, f"These are the {_MOST_QUEUES} furthest behind, of {len(queues):,}. --json has them all.")
+    return listing
+
+
+def _count(state: str, count: int, is_approximate: bool) -> Text:
+    if not count:
+        return plain(0, "dim")
+    return display.state(state, f"{'~' if is_approximate and count > _EXACT_UP_TO else ''}{count:,}")
+
+
+def _relays(relays: list[RelayStatus]) -> RenderableType:
+    listing = display.table(Column("RELAY", overflow="fold"), "ROUTES", "SHARE OF THE KEYS")
+    for relay in relays:
+        shares = [f"{queue} {held / LANES:.0%}" for queue, held in sorted(relay["lanes"].items())]
+        more = f" and {len(shares) - _MOST_SHARES:,} more queues" if shares[_MOST_SHARES:] else ""
+        shown = ", ".join(shares[:_MOST_SHARES]) + more
+        listing.add_row(plain(relay["name"]), plain(", ".join(relay["routes"])), plain(shown or "-"))
+    return listing
+
+
+def _watch(caller: Caller, as_json: bool) -> None:
+    rates: deque[float] = deque(maxlen=50)
+    lags: deque[float] = deque(maxlen=50)
+    with Live(console=display.console(), auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            report = read_status(caller)
+            rates.append(sum(queue["delivered_per_second"] for queue in report["queues"]))
+            lags.append(max((queue["oldest_due_seconds"] or 0 for queue in report["queues"]), default=0))
+            graphs: list[RenderableType] = [
+                _graph("rate", rates, f"{rates[-1]:,.0f}/s"),
+                _graph("lag ", lags, span(lags[-1])),
+                "",
+            ]
+            view = Group(*graphs, *_render(report))
+            if as_json:
+                print(json.dumps(report), flush=True)
+            elif live.console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                live.console.print(view)
+            time.sleep(1)
+
+
+def _graph(name: str, values: Iterable[float], now: str) -> Text:
+    top = max(values) or 1
+    bars = "".join(_BARS[round(value / top * (len(_BARS) - 1))] for value in values)
+    return plain(f"{name} ", "bold") + plain(bars, "cyan") + plain(f" {now}")

@@ -1,0 +1,108 @@
+"""The process: starts a service for the database, and answers signals."""
+
+import ctypes
+import gc
+import logging
+import platform
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from importlib.metadata import version
+
+from relay.config.model import Config
+from relay.daemon.gauges import Gauges
+from relay.daemon.service import Service
+from relay.delivery.instruments import Instruments
+from relay.errors import ConfigError
+from relay.telemetry import logs
+from relay.telemetry.sdk import Sdk
+
+_SIGNAL_GAP = 0.1
+# Together these keep a stop under 10 seconds.
+_FINISH_SERVICE, _FINISH_TELEMETRY = 7.5, 1.5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+
+
+class Supervisor:
+    def __init__(self, load: Callable[[], Config], is_once: bool) -> None:
+        self._load = load
+        self._is_once = is_once
+        self._config = load()
+        self._serves_http = self._config.http is not None and not is_once
+        self._sdk = Sdk(prometheus=self._serves_http)
+        self._instruments = Instruments(self._sdk.tracing)
+        self._service = Service(self._config, self._instruments, is_once)
+        self._gauges = Gauges(self._config.database, self._instruments.label, lambda: self._service.lanes())
+        # Plain flags: a signal handler must not take a lock that the code it interrupted may hold.
+        self._is_stopping = self._is_reloading = False
+
+    def run(self) -> bool:
+        """Relays until told to stop. With --once, until what is due has gone; False if some has not."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
+        signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_is_reloading", True))
+        if self._serves_http and self._config.http:
+            from relay.daemon import health  # its imports cost memory that most relays need not spend
+
+            health.serve(self._config.http, lambda: self._service)
+        _tune_process()
+        logs.event("relay.started", version=version("outbox-relay"), routes=_names(self._config))
+        try:
+            return self._supervise()
+        finally:
+            flushing = threading.Thread(target=self._sdk.shutdown, daemon=True)
+            flushing.start()
+            flushing.join(_FINISH_TELEMETRY)
+            logs.event("relay.stopped")
+
+    def _supervise(self) -> bool:
+        running = self._start(is_first=True)
+        while not self._is_stopping:
+            if wait([running], _SIGNAL_GAP).done:
+                return running.result()
+            if self._is_reloading and self._reload():
+                self._stop(running)
+                self._service = Service(self._config, self._instruments, self._is_once)
+                running = self._start(is_first=False)
+        self._stop(running)
+        return not self._is_once
+
+    def _start(self, is_first: bool) -> Future[bool]:
+        return ThreadPoolExecutor(1, "pipeline").submit(self._service.run, is_first)
+
+    def _stop(self, running: Future[bool]) -> None:
+        """A service that is stuck on a silent server is left to itself. It sends nothing more."""
+        self._service.stop()
+        if wait([running], _FINISH_SERVICE).done:
+            running.result()
+
+    def _reload(self) -> bool:
+        """True if the routes have changed."""
+        self._is_reloading = False
+        try:
+            routes = self._load().routes
+        except ConfigError as error:
+            logs.event("config.rejected", logging.ERROR, error=error)
+            return False
+        is_changed, self._config = routes != self._config.routes, self._config.model_copy(update={"routes": routes})
+        logs.event("config.reloaded", routes=_names(self._config))
+        return is_changed
+
+
+def _names(config: Config) -> str:
+    return ",".join(route.queue for route in config.routes)
+
+
+def _tune_process() -> None:
+    # A page is thousands of short-lived tuples with no cycles, which the collector would walk again and again.
+    gc.freeze()
+    gc.set_threshold(200_000)
+    # The database threads need the interpreter for a moment after each read from their sockets.
+    sys.setswitchinterval(0.0005)
+    # glibc would hand each page's memory back to the kernel, and fault it in again for the next.
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_TRIM_THRESHOLD, 16 * 2**20)
+        set_option(_M_MMAP_THRESHOLD, 8 * 2**20)

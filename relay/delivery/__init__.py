@@ -1,0 +1,1 @@
+"""One database's pipeline: fetch, order, publish, record and archive. Start at pipeline.py."""

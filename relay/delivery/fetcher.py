@@ -1,0 +1,174 @@
+"""Keeps the backlogs filled. A trip to the database runs in the background; the caller's thread changes state."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from uuid import UUID
+
+from relay.delivery.pacing import Pace
+from relay.delivery.queues import MOST_QUEUES, Queues
+from relay.delivery.scanning import PAGE_BYTES, PAGE_ROWS, Review, Scan, Scanner
+from relay.store import membership, reading
+from relay.store.background import Background
+from relay.store.membership import Claim
+from relay.store.reading import Fetched, Page, Wait
+from relay.store.session import Session
+from relay.telemetry import logs
+
+_RETRIES_AT_ONCE = 500
+_DRAINING_FOR = 0.25  # after a fetch that was cut short by its budget
+
+
+@dataclass
+class _Search:
+    known: list[str]
+    idle: set[str]  # left out of `known`, to see whether they are found again
+    routed: list[str]
+
+    @property
+    def room(self) -> int:
+        return MOST_QUEUES - len(self.known)
+
+
+@dataclass
+class _Plan:
+    mends_numbering: bool
+    search: _Search | None = None
+    claims: list[Claim] = field(default_factory=list)
+    review: Review | None = None
+    scan: Scan | None = None
+    scan_not_before: float = 0
+    wait: Wait | None = None
+
+
+@dataclass
+class _Trip:
+    plan: _Plan
+    found: list[str] = field(default_factory=list)
+    next_due_in: float | None = None
+    searched_at: float = 0
+    granted: dict[str, int] = field(default_factory=dict)
+    retries: list[Page] = field(default_factory=list)
+    cleared: set[int] = field(default_factory=set)
+    fetched: Fetched | None = None
+    ended_at: float = 0
+
+
+class Fetcher:
+    def __init__(self, me: UUID, queues: Queues, session: Session, wake: Callable[[], None]) -> None:
+        self._me = me
+        self._queues = queues
+        self._background = Background[_Trip]("fetcher", session, wake)
+        self._scanner = Scanner(queues)
+        self._pace = Pace(time.monotonic())
+        self._has_started = False
+        self._draining_until = 0.0
+        self.has_searched = False  # has found the queues, and promoted all that was due in them
+        self.reviews = 0
+        self.is_lost = False  # the database is no longer the one that the cursors were made on
+
+    @property
+    def is_free(self) -> bool:
+        return self._background.is_free
+
+    @property
+    def is_draining(self) -> bool:
+        return time.monotonic() < self._draining_until
+
+    def start(self) -> None:
+        """Starts the next trip, if there is anything to go for."""
+        plan = self._plan(time.monotonic())
+        if plan.search or plan.claims or plan.review or plan.scan:
+            self._background.start(partial(self._travel, plan))
+
+    def absorb(self) -> None:
+        """Hands over what a finished trip has brought."""
+        trip = self._background.finished()
+        if trip is None:
+            return
+        plan = trip.plan
+        if plan.scan and not (trip.fetched and self._scanner.follows(trip.fetched)):
+            self.is_lost = True
+            return
+        if plan.claims:
+            self._absorb_grants(plan.claims, trip)
+        if plan.search:
+            self._absorb_search(plan.search, trip)
+        if plan.scan and trip.fetched:
+            self._absorb_scan(plan.scan, trip.fetched, trip.ended_at)
+        if plan.review:
+            self._scanner.absorb_review(plan.review, trip.retries, trip.cleared)
+            self._pace.reviewed(trip.ended_at, len(plan.review.lanes), len(plan.review.holds))
+            self.reviews += 1
+
+    def close(self) -> None:
+        self._background.close()
+
+    def _plan(self, now: float) -> _Plan:
+        queues, pace = self._queues, self._pace
+        plan, self._has_started = _Plan(mends_numbering=not self._has_started), True
+        if pace.is_search_due(now):
+            idle = queues.take_idle() if pace.begin_closing(now, len(queues)) else set()
+            plan.search = _Search(queues.known(leaving_out=idle), idle, routed=list(queues.open))
+        if pace.is_claim_due(now):
+            plan.claims = queues.claims()
+        if pace.is_review_due(now):
+            plan.review = self._scanner.plan_review()
+        if pace.begin_sweep(now):
+            for queue in queues.served():
+                queue.backlog.sweep()
+        plan.scan = scan = self._scanner.plan_scan()
+        if scan and scan.is_caught_up:
+            pace.caught_up(now)
+            if not scan.leaves_out_full:
+                plan.scan_not_before = pace.gather_until(len(scan.horizon.open))
+            if not (plan.search or plan.claims or plan.review):  # their answers must not wait
+                plan.wait = pace.wait(now, len(queues), not queues.is_balanced, scan.leaves_out_full)
+        return plan
+
+    def _travel(self, plan: _Plan, session: Session) -> _Trip:
+        """On the background thread."""
+        trip = _Trip(plan)
+        if plan.mends_numbering and (renumbered := reading.mend_numbering(session)) is not None:
+            logs.event("sequence.mended", logging.WARNING, renumbered=renumbered)
+        if plan.claims:
+            trip.granted = membership.claim_lanes(session, self._me, plan.claims)
+        if plan.search:
+            trip.found = reading.discover(session, plan.search.known, most=plan.search.room + 1)
+            trip.next_due_in = reading.promote(session, plan.search.routed)
+            trip.searched_at = time.monotonic()
+        if plan.review:
+            trip.retries = reading.fetch_retries(session, plan.review.lanes, _RETRIES_AT_ONCE, PAGE_BYTES)
+            trip.cleared = reading.cleared(session, plan.review.holds) if plan.review.holds else set()
+        if scan := plan.scan:
+            if (early := plan.scan_not_before - time.monotonic()) > 0:
+                time.sleep(early)
+            trip.fetched = reading.fetch(
+                session, self._me, scan.positions, scan.horizon, PAGE_ROWS, PAGE_BYTES, plan.wait
+            )
+        trip.ended_at = time.monotonic()
+        return trip
+
+    def _absorb_grants(self, claims: list[Claim], trip: _Trip) -> None:
+        self._queues.absorb_grants(claims, trip.granted)
+        self._pace.claimed(trip.ended_at, unbalanced=0 if self._queues.is_balanced else len(claims))
+        if self._queues.is_balanced:
+            lanes = [queue.lanes.usable.bit_count() for queue in self._queues.open.values()]
+            logs.event("lanes.changed", queues=len(lanes), lanes=sum(lanes))
+
+    def _absorb_search(self, search: _Search, trip: _Trip) -> None:
+        open_before = len(self._queues.open)
+        self._queues.absorb_search(trip.found[: search.room], search.idle, is_overflowing=len(trip.found) > search.room)
+        # A queue that has just opened may have scheduled messages that are due.
+        next_due_in = 0 if len(self._queues.open) > open_before else trip.next_due_in
+        self._pace.searched(trip.searched_at, len(self._queues), next_due_in)
+        self.has_searched |= next_due_in != 0
+
+    def _absorb_scan(self, scan: Scan, fetched: Fetched, ended_at: float) -> None:
+        saw_sends = self._scanner.absorb_scan(scan, fetched)
+        self._pace.scanned(ended_at, sum(len(page.rows) for page in fetched.pages), saw_sends)
+        is_cut_short = any(page.rows and page.reached < fetched.snapshot.last_seq for page in fetched.pages)
+        if is_cut_short or fetched.visited < len(scan.positions):
+            self._draining_until = ended_at + _DRAINING_FOR

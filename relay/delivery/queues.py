@@ -1,0 +1,152 @@
+"""The queues that a relay has open, and its share of each. No I/O."""
+
+from collections.abc import Collection, Mapping, Sequence
+from uuid import UUID
+
+from confluent_kafka import murmur2
+
+from relay.config.model import Config, Route
+from relay.delivery.backlog import Backlog
+from relay.delivery.lanes import Lanes, share
+from relay.delivery.records import Records
+from relay.store.membership import Claim, Member
+from relay.store.reading import SEQ, Page
+
+MOST_QUEUES = 50_000  # further ones wait until some have emptied
+
+
+class Queue:
+    def __init__(self, name: str, route: Route, batch_limit: int) -> None:
+        self.name = name
+        self.route = route
+        self.topic = route.topic_for(name)
+        self.records = Records(route, name)
+        self.backlog = Backlog(murmur2, batch_limit, self.records.overhead)
+        self.lanes = Lanes()
+        self.unreadable: frozenset[int] = frozenset()  # messages that must fail without being sent
+        self._sent_on_old_lanes: frozenset[int] = frozenset()
+
+    def note_unreadable(self, page: Page) -> None:
+        if self.unreadable or page.unreadable:
+            still = (self.unreadable & self.backlog.in_hand).difference(row[SEQ] for row in page.rows)
+            self.unreadable = still.union(page.unreadable)
+
+    def want_lanes(self, lanes: int) -> None:
+        before = self.lanes.usable
+        self.lanes.want(lanes)
+        self._follow_lanes(before)
+
+    def claim(self) -> Claim:
+        self._sent_on_old_lanes &= self.backlog.in_hand
+        return self.lanes.claim(self.name, is_finishing=bool(self._sent_on_old_lanes))
+
+    def grant(self, claim: Claim, granted: int) -> None:
+        before = self.lanes.usable
+        self.lanes.grant(claim, granted)
+        self._follow_lanes(before)
+
+    def _follow_lanes(self, before: int) -> None:
+        if self.lanes.usable != before:
+            self.backlog.restart()
+        if before & ~self.lanes.usable:
+            self._sent_on_old_lanes = frozenset(self.backlog.in_hand)
+
+
+class Queues:
+    """A queue opens when it is found to have rows, and closes after it has been idle. One that a route names stays."""
+
+    def __init__(self, config: Config, me: UUID, batch_limit: int) -> None:
+        self._config = config
+        self._me = me
+        self._batch_limit = batch_limit
+        self._members: Sequence[Member] = ()
+        self._named = [route.queue for route in config.routes if not route.is_glob]
+        self._unrouted: set[str] = set()
+        self._unbalanced: dict[str, Queue] = {}
+        self._closing: set[str] = set()
+        self._used: set[str] = set()
+        self._with_rows: dict[str, Queue] = {}
+        self.open: dict[str, Queue] = {}  # in the order of their next turns to be read
+        self.is_overflowing = False
+        for name in self._named:
+            self._open(name)
+
+    def __len__(self) -> int:
+        return len(self.open) + len(self._unrouted)
+
+    def served(self) -> list[Queue]:
+        return [queue for queue in self.open.values() if queue.lanes.usable]
+
+    def with_waiting_rows(self) -> list[Queue]:
+        self._with_rows = {name: queue for name, queue in self._with_rows.items() if queue.backlog.waiting}
+        return list(self._with_rows.values())
+
+    def note_rows(self, queue: Queue) -> None:
+        """Call it whenever a backlog may have gained waiting rows."""
+        self._with_rows[queue.name] = queue
+        self._used.add(queue.name)
+
+    def end_turn(self, queue: Queue) -> None:
+        self.open[queue.name] = self.open.pop(queue.name)
+
+    # Opening and closing.
+
+    def known(self, leaving_out: Collection[str]) -> list[str]:
+        return [name for name in (*self.open, *self._unrouted) if name not in leaving_out]
+
+    def take_idle(self) -> set[str]:
+        """The queues that have had no message since the last call."""
+        used, self._used = self._used.union(self._named), set()
+        idle = {name for name, queue in self.open.items() if not (queue.backlog.in_hand or queue.backlog.holds)}
+        return (idle | self._unrouted) - used
+
+    def absorb_search(self, found: Sequence[str], idle: set[str], is_overflowing: bool) -> None:
+        """Opens the queues that were found, and closes those of the idle that were not."""
+        self.is_overflowing = is_overflowing
+        for name in idle.difference(found):
+            self._unrouted.discard(name)
+            if name in self.open:
+                self._closing.add(name)
+                self._reshare(self.open[name])
+        for name in found:
+            if name not in self.open:
+                self._open(name)
+
+    def _open(self, name: str) -> None:
+        if route := self._config.route_for(name):
+            self.open[name] = Queue(name, route, self._batch_limit)
+            self._used.add(name)
+            self._reshare(self.open[name])
+        else:
+            self._unrouted.add(name)
+
+    # Sharing.
+
+    @property
+    def is_balanced(self) -> bool:
+        return not self._unbalanced
+
+    def follow_members(self, members: Sequence[Member]) -> None:
+        if members != self._members:
+            self._members = members
+            for queue in self.open.values():
+                self._reshare(queue)
+
+    def claims(self) -> list[Claim]:
+        return [queue.claim() for queue in self._unbalanced.values()]
+
+    def absorb_grants(self, claims: Sequence[Claim], granted: Mapping[str, int]) -> None:
+        for claim in claims:
+            queue = self.open[claim.queue]
+            queue.grant(claim, granted.get(claim.queue, 0))
+            if queue.lanes.is_balanced:
+                del self._unbalanced[queue.name]
+                if queue.name in self._closing:
+                    self._closing.remove(queue.name)
+                    del self.open[queue.name]
+
+    def _reshare(self, queue: Queue) -> None:
+        is_closing = queue.name in self._closing
+        queue.want_lanes(0 if is_closing else share(self._me, self._members, queue.name))
+        if is_closing or not queue.lanes.is_balanced:
+            self._unbalanced[queue.name] = queue

@@ -1,0 +1,60 @@
+"""Picks the batches of a round: one parcel for each partition that has none on its way. No I/O."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from relay.delivery.backlog import Batch, seq_of
+from relay.delivery.queues import Queue
+from relay.failure import Cause, Failure
+from relay.kafka.publisher import Record
+from relay.kafka.topics import Topic
+
+Place = tuple[str, int]  # a topic and a partition
+
+_UNREADABLE = Failure(Cause.unreadable, "its key, headers or payload has bytes that are not valid in UTF-8")
+
+
+@dataclass(eq=False)
+class Parcel:
+    """What goes to one partition as one record batch. Queues that share a topic can share a parcel."""
+
+    topic: str
+    partition: int
+    is_open: bool  # to the batches of further queues
+    failure: Failure | None  # it fails without being sent
+    parts: list[tuple[Queue, Batch]] = field(default_factory=list)
+    bytes: int = 0
+
+    def records(self) -> list[Record]:
+        records = []
+        for queue, batch in self.parts:
+            records += queue.records.build(batch.rows)
+        return records
+
+
+def take_round(
+    queues: Iterable[Queue], look_up: Callable[[str], Topic | None], occupied: Collection[Place], limit: int
+) -> list[Parcel]:
+    parcels: dict[Place, Parcel] = {}
+
+    def add(queue: Queue, batch: Batch) -> bool:
+        place = (queue.topic, batch.partition)
+        if place in occupied:
+            return False
+        is_unreadable = bool(queue.unreadable) and not queue.unreadable.isdisjoint(map(seq_of, batch.rows))
+        goes_alone = batch.is_suspect or is_unreadable
+        parcel = parcels.get(place)
+        if parcel is None:
+            parcel = parcels[place] = Parcel(*place, not goes_alone, _UNREADABLE if is_unreadable else None)
+        elif goes_alone or not parcel.is_open or parcel.bytes + batch.bytes > limit:
+            return False
+        parcel.parts.append((queue, batch))
+        parcel.bytes += batch.bytes
+        return True
+
+    for queue in queues:
+        topic = look_up(queue.topic)
+        if topic and queue.backlog.follow_topic(topic.partitions, topic.offline):
+            queue.backlog.take(partial(add, queue))
+    return list(parcels.values())

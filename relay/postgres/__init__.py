@@ -1,1 +1,0 @@
-"""Connections, migrations and the named queries."""

@@ -1,0 +1,78 @@
+-- How relays know of each other and share the work. Order never depends on any of it. Each function is one statement,
+-- so a frozen relay holds no lock, and the tables are unlogged, so no commit waits for the disk.
+
+-- 60 lanes divide evenly among 1 to 6, 10 or 12 relays.
+CREATE OR REPLACE FUNCTION relay.in_lanes(key text, seq bigint, lanes bigint) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN lanes = (1::bigint << 60) - 1 OR (lanes >> (coalesce(hashtext(key) & 2147483647, seq) % 60)::integer) & 1 = 1;
+
+CREATE OR REPLACE FUNCTION relay.is_member(me uuid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM relay.relays WHERE id = me AND server_started_at = pg_postmaster_start_time());
+END $$;
+
+-- Begins each write of a relay. False if it is no longer a member; otherwise it stays one until the write commits, so
+-- whoever takes its lanes sees that write. The commit does not wait for the disk: losing it only repeats a message.
+CREATE OR REPLACE FUNCTION relay.begin_as_member(me uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true)
+    FROM relay.relays WHERE id = me AND server_started_at = pg_postmaster_start_time() FOR KEY SHARE;
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.add_member(me uuid, name text, routes text[], lease interval) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO relay.relays (id, expires_at, reaches_kafka, name, routes)
+    VALUES (me, clock_timestamp() + lease, true, name, routes) ON CONFLICT DO NOTHING;
+END $$;
+
+-- Renews a relay's lease, removes the members whose leases have run out, and returns all that remain.
+-- The caller is not among them if another has removed it, or the server has started anew. Skips locked rows.
+CREATE OR REPLACE FUNCTION relay.renew_member(
+    me uuid, lease interval, reaches_kafka boolean, is_able boolean, troubles jsonb
+) RETURNS SETOF relay.relays LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+BEGIN
+    UPDATE relay.relays r
+    SET renewed_at = clock_timestamp(), expires_at = clock_timestamp() + lease, reaches_kafka = reaches_kafka,
+        is_able = is_able, troubles = troubles
+    WHERE r.id = me;
+    DELETE FROM relay.relays WHERE id IN (
+        SELECT r.id FROM relay.relays r
+        WHERE r.expires_at < statement_timestamp() OR r.server_started_at <> pg_postmaster_start_time()
+        FOR UPDATE SKIP LOCKED);
+    RETURN QUERY SELECT * FROM relay.relays r WHERE r.server_started_at = pg_postmaster_start_time() ORDER BY r.id;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.leave(me uuid) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM relay.relays WHERE id = me;
+END $$;
+
+-- For each queue, takes those of the `wanted` lanes that no other relay holds, and gives up the rest of its own unless
+-- they are still `busy`. Returns the wanted lanes that it now holds. An advisory lock puts the callers in a row.
+-- Plan: the primary key, once for each queue.
+CREATE OR REPLACE FUNCTION relay.claim_lanes(me uuid, queues text[], wanted bigint[], busy bigint[])
+RETURNS TABLE (queue text, granted bigint) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    IF NOT relay.begin_as_member(me) THEN
+        RETURN;
+    END IF;
+    PERFORM pg_advisory_xact_lock(hashtext('relay.lanes'), 0);
+    RETURN QUERY
+    WITH claims AS MATERIALIZED (
+        SELECT c.queue, c.wanted & ~coalesce(held.by_others, 0) AS free, c.busy & coalesce(held.by_me, 0) AS still_busy
+        FROM unnest(queues, claim_lanes.wanted, claim_lanes.busy) c (queue, wanted, busy), LATERAL (
+            SELECT bit_or(l.lanes) FILTER (WHERE l.relay <> me) AS by_others,
+                   bit_or(l.lanes) FILTER (WHERE l.relay = me) AS by_me
+            FROM relay.lanes l WHERE l.queue = c.queue) held
+    ), taken AS (
+        INSERT INTO relay.lanes SELECT queue, me, free | still_busy FROM claims WHERE free | still_busy <> 0
+        ON CONFLICT (queue, relay) DO UPDATE SET lanes = excluded.lanes WHERE lanes.lanes <> excluded.lanes
+    ), left_alone AS (
+        DELETE FROM relay.lanes l
+        WHERE l.relay = me AND l.queue = ANY (ARRAY(SELECT queue FROM claims WHERE free | still_busy = 0))
+    )
+    SELECT queue, free FROM claims;
+END $$;

@@ -1,0 +1,79 @@
+-- The archiver moves the rows under receipts into history. Until it has, they must behave as if they had gone.
+
+-- An UPDATE or a DELETE passes by a message that has been delivered. Plan: the primary key.
+CREATE OR REPLACE FUNCTION relay.pass_by_delivered() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM relay.undelivered o WHERE o.queue = OLD.queue AND o.stage = 'push' AND o.seq = OLD.seq) THEN
+        RETURN CASE TG_OP WHEN 'DELETE' THEN OLD ELSE NEW END;
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Triggers fire in the order of their names, and this one comes before `admit`.
+CREATE OR REPLACE TRIGGER a_delivered_row_is_gone BEFORE UPDATE OR DELETE ON relay.outbox FOR EACH ROW
+WHEN (OLD.stage = 'push' AND current_setting('relay.archiving', true) IS DISTINCT FROM 'on')
+EXECUTE FUNCTION relay.pass_by_delivered();
+
+-- Lets this transaction delete delivered rows, or stops that again.
+CREATE OR REPLACE FUNCTION relay.set_archiving(is_on boolean) RETURNS text LANGUAGE sql
+RETURN set_config('relay.archiving', CASE WHEN is_on THEN 'on' ELSE '' END, true);
+
+-- Archives a receipt that the caller has locked. History gets every message at once. A row that another transaction
+-- has locked stays behind, under what is left of the receipt, until a later call can delete it.
+-- Plan: one range of the primary key.
+CREATE OR REPLACE FUNCTION relay.archive_receipt(r relay.receipts) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    guard text := relay.set_archiving(true);
+    stuck bigint[] := '{}';
+    rows tid[] := ARRAY(
+        SELECT o.ctid FROM relay.outbox o
+        WHERE o.queue = r.queue AND o.stage = 'push' AND o.seq BETWEEN r.first_seq AND r.last_seq AND o.seq <@ r.seqs
+        FOR UPDATE SKIP LOCKED);
+BEGIN
+    IF cardinality(rows) < r.count THEN
+        stuck := ARRAY(
+            SELECT o.seq FROM relay.outbox o
+            WHERE o.queue = r.queue AND o.stage = 'push' AND o.seq BETWEEN r.first_seq AND r.last_seq AND o.seq <@ r.seqs
+              AND o.ctid NOT IN (SELECT unnest(rows)));
+    END IF;
+    IF r.is_in_history THEN
+        DELETE FROM relay.outbox WHERE ctid = ANY (rows);
+    ELSE
+        PERFORM relay.archive(r.queue, rows, r.keep, r.delivered_at, stuck);
+    END IF;
+
+    IF stuck = '{}' THEN
+        DELETE FROM relay.receipts WHERE (queue, last_seq, first_seq) = (r.queue, r.last_seq, r.first_seq);
+    ELSIF cardinality(stuck) < r.count OR NOT r.is_in_history THEN
+        UPDATE relay.receipts
+        SET is_in_history = true, count = cardinality(stuck),
+            seqs = (SELECT range_agg(int8range(seq, seq + 1)) FROM unnest(stuck) seq)
+        WHERE (queue, last_seq, first_seq) = (r.queue, r.last_seq, r.first_seq);
+    END IF;
+    guard := relay.set_archiving(false);
+END $$;
+
+-- Archives receipts that were written after `after` and at least `age` ago, oldest first, for about 50 ms.
+-- Returns the time to go on after, and whether it stopped short. Skips locked receipts. Plan: receipts_time.
+CREATE OR REPLACE FUNCTION relay.archive_receipts(INOUT after timestamptz, age interval, OUT is_more boolean)
+LANGUAGE plpgsql AS $$
+DECLARE
+    guard text := set_config('synchronous_commit', 'off', true);
+    deadline timestamptz := clock_timestamp() + '50 ms';
+    since timestamptz := coalesce(after, '-infinity');
+    -- With no age asked for, that includes receipts from before the clock was set back.
+    until timestamptz := CASE WHEN age > '0' THEN statement_timestamp() - age ELSE 'infinity' END;
+    receipt relay.receipts;
+BEGIN
+    is_more := false;
+    FOR receipt IN
+        SELECT * FROM relay.receipts WHERE delivered_at > since AND delivered_at <= until
+        ORDER BY delivered_at FOR UPDATE SKIP LOCKED
+    LOOP
+        -- Receipts that were written together have one time, so the work can stop only between two times.
+        is_more := receipt.delivered_at > after AND after > since AND clock_timestamp() > deadline;
+        EXIT WHEN is_more;
+        PERFORM relay.archive_receipt(receipt);
+        after := receipt.delivered_at;
+    END LOOP;
+END $$;

@@ -1,0 +1,273 @@
+-- What an operator does. A selection is a JSON object with any of id, queue (a glob), key, state and since.
+
+CREATE OR REPLACE FUNCTION relay.pause(queue text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.check_queue_name(queue);
+    INSERT INTO relay.pauses VALUES (queue) ON CONFLICT DO NOTHING;
+END $$;
+
+-- Lifts the pauses that the name or glob covers. `still_paused_by` are wider ones that cover it in turn.
+CREATE OR REPLACE FUNCTION relay.resume(queue text, OUT resumed text[], OUT still_paused_by text[])
+LANGUAGE plpgsql AS $$
+BEGIN
+    WITH lifted AS (DELETE FROM relay.pauses WHERE relay.matches(pattern, queue) RETURNING pattern)
+    SELECT ARRAY(SELECT pattern FROM lifted ORDER BY 1) INTO resumed;
+    still_paused_by := ARRAY(SELECT pattern FROM relay.pauses WHERE relay.matches(queue, pattern) ORDER BY 1);
+END $$;
+
+-- A selection as a condition on the row `m`, with its values as literals so that the planner can use them.
+CREATE OR REPLACE FUNCTION relay.condition(selection jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    s jsonb := jsonb_strip_nulls(selection);
+BEGIN
+    IF s - '{id,queue,key,state,since}'::text[] <> '{}' THEN
+        PERFORM relay.refuse('a selection takes only id, queue, key, state and since');
+    ELSIF s ->> 'state' NOT IN ('scheduled', 'ready', 'leased', 'retrying', 'blocked', 'dead', 'delivered') THEN
+        PERFORM relay.refuse(format('%L is not a state', s ->> 'state'));
+    END IF;
+    RETURN concat_ws(' AND ', 'true',
+        'm.id = ' || quote_literal(s ->> 'id'),
+        'relay.matches(m.queue, ' || quote_literal(s ->> 'queue') || ')',
+        'm.key = ' || quote_literal(s ->> 'key'),
+        'm.state = ' || quote_literal(s ->> 'state'),
+        CASE s ->> 'state' WHEN 'dead' THEN 'm.stage = ''dead''' WHEN 'scheduled' THEN 'm.stage = ''scheduled'''
+                           WHEN 'retrying' THEN 'm.due_at IS NOT NULL' WHEN 'leased' THEN 'm.stage = ''pull''' END,
+        'coalesce(m.delivered_at, m.created_at) >= ' || quote_literal(s ->> 'since'));
+END $$;
+
+-- Undelivered messages in their order, then delivered ones, newest first.
+CREATE OR REPLACE FUNCTION relay.find(selection jsonb, most integer DEFAULT 50) RETURNS SETOF relay.messages
+LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
+DECLARE
+    query text := 'SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error, '
+                  'created_at, deliver_at, retry_at, delivered_at, seq FROM %s m WHERE %s ORDER BY %s LIMIT $1';
+    newest_first text := 'delivered_at DESC, seq DESC';
+    listed integer;
+BEGIN
+    RETURN QUERY EXECUTE format(query, 'relay.waiting', relay.condition(selection), 'queue, stage, seq')
+    USING CASE selection ->> 'state' WHEN 'delivered' THEN 0 ELSE most END;
+    GET DIAGNOSTICS listed = ROW_COUNT;
+    IF coalesce(selection ->> 'state', 'delivered') = 'delivered' THEN
+        RETURN QUERY EXECUTE format(
+            'SELECT * FROM ((%s) UNION ALL (%s)) delivered ORDER BY %s LIMIT $1',
+            format(query, 'relay.receipted', 'is_shown AND ' || relay.condition(selection), newest_first),
+            format(query, 'relay.archived', relay.condition(selection), newest_first), newest_first)
+        USING most - listed;
+    END IF;
+END $$;
+
+-- One step of act() through the outbox, in primary key order. It waits for locked rows rather than skip them,
+-- which would reorder a move and leave a purge incomplete.
+CREATE OR REPLACE FUNCTION relay.act_on_waiting(
+    action text, condition text, target text, dry_run boolean, INOUT place jsonb, OUT count bigint, OUT met boolean
+) LANGUAGE plpgsql SET enable_sort = off AS $$
+DECLARE
+    after text := format('(m.queue, m.stage, m.seq) > (%L, %L, %L)', place ->> 0, place ->> 1, place ->> 2);
+    upto text := 'true';
+    edge relay.outbox;
+    queues text[];
+    stages relay.stage[];
+    seqs bigint[];
+BEGIN
+    EXECUTE format('SELECT queue, stage, seq FROM relay.outbox m WHERE %s ORDER BY queue, stage, seq OFFSET 10000 LIMIT 1',
+                   after) INTO edge.queue, edge.stage, edge.seq;
+    place := NULL;
+    IF edge.seq IS NOT NULL THEN
+        place := jsonb_build_array(edge.queue, edge.stage, edge.seq);
+        upto := format('(m.queue, m.stage, m.seq) <= (%L, %L, %L)', edge.queue, edge.stage, edge.seq);
+    END IF;
+    EXECUTE format(
+        'SELECT array_agg(queue), array_agg(stage), array_agg(seq), count(*) FROM (SELECT * FROM relay.waiting m '
+        'WHERE %s AND %s AND %s AND %s ORDER BY queue, stage, seq LIMIT 2000) chosen', after, upto, condition,
+        CASE action WHEN 'retry' THEN 'm.state IN (''dead'', ''retrying'')' WHEN 'discard' THEN 'm.stage <> ''dead'''
+                    WHEN 'move' THEN format('m.queue <> %L', target) ELSE 'true' END)
+    INTO queues, stages, seqs, count;
+    met := count > 0;
+    IF count = 2000 THEN
+        place := jsonb_build_array(queues[count], stages[count], seqs[count]);
+    END IF;
+    IF NOT dry_run THEN
+        count := relay.act_on_chosen(action, target, queues, stages, seqs);
+    END IF;
+END $$;
+
+-- Locks the messages in the order given, and returns how many it changed. Plan: the primary key, then each address.
+CREATE OR REPLACE FUNCTION relay.act_on_chosen(action text, target text, queues text[], stages relay.stage[], seqs bigint[])
+RETURNS bigint LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    rows tid[] := ARRAY(
+        SELECT locked.ctid FROM unnest(queues, stages, seqs) c (queue, stage, seq), LATERAL (
+            SELECT ctid FROM relay.outbox WHERE queue = c.queue AND stage = c.stage AND seq = c.seq FOR UPDATE) locked);
+    place tid;
+    changed bigint := 0;
+BEGIN
+    IF action = 'purge' THEN
+        DELETE FROM relay.outbox WHERE ctid = ANY (rows);
+        GET DIAGNOSTICS changed = ROW_COUNT;
+        RETURN changed;
+    ELSIF action = 'discard' THEN
+        UPDATE relay.outbox SET stage = 'dead', due_at = NULL, fault = NULL, lease_token = NULL, lease_expires_at = NULL,
+            last_error = coalesce(last_error, 'discarded')
+        WHERE ctid = ANY (rows);
+        GET DIAGNOSTICS changed = ROW_COUNT;
+        RETURN changed;
+    END IF;
+    -- One at a time, since the order in which they take new numbers matters.
+    FOREACH place IN ARRAY rows LOOP
+        IF action = 'move' THEN
+            UPDATE relay.outbox SET queue = target WHERE ctid = place;
+        ELSE
+            UPDATE relay.outbox SET seq = NULL WHERE ctid = place AND stage = 'dead';
+            IF NOT FOUND THEN
+                UPDATE relay.outbox SET due_at = clock_timestamp()
+                WHERE ctid = place AND (lease_expires_at > clock_timestamp()) IS NOT TRUE;
+            END IF;
+        END IF;
+        changed := changed + FOUND::integer;
+    END LOOP;
+    RETURN changed;
+END $$;
+
+-- One step of act() through the receipts written by `until`: it archives some, so that history has every delivered
+-- message, and returns true if there are more. It waits for a receipt that a relay is archiving. Plan: receipts_time.
+CREATE OR REPLACE FUNCTION relay.act_on_receipts(selection jsonb, until timestamptz) RETURNS boolean LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+DECLARE
+    receipt relay.receipts;
+    work integer := 0;
+BEGIN
+    FOR receipt IN
+        SELECT * FROM relay.receipts
+        WHERE delivered_at <= until AND NOT is_in_history AND relay.matches(queue, coalesce(selection ->> 'queue', '*'))
+        ORDER BY delivered_at FOR UPDATE
+    LOOP
+        PERFORM relay.archive_receipt(receipt);
+        work := work + 20 + receipt.count;
+        IF work >= 10000 THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END $$;
+
+-- The archiver leaves a locked row behind, with a copy in history. A purge waits for the lock and deletes it.
+CREATE OR REPLACE FUNCTION relay.purge_left_behind(condition text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.set_archiving(true);
+    EXECUTE format(
+        'DELETE FROM relay.outbox WHERE (queue, stage, seq) IN '
+        '(SELECT queue, ''push''::relay.stage, seq FROM relay.receipted m WHERE is_in_history AND %s)', condition);
+    PERFORM relay.set_archiving(false);
+END $$;
+
+-- One step of act() through history. Batches can overlap in their numbers, so a step covers a range of numbers, and
+-- `place` carries the batches that reach past it. That keeps a replay in key order. Plan: the primary key.
+CREATE OR REPLACE FUNCTION relay.act_on_delivered(
+    action text, condition text, target text, dry_run boolean, selection jsonb, INOUT place jsonb, OUT count bigint
+) LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+DECLARE
+    queue text COLLATE "C" := place ->> 0;
+    low bigint := place ->> 1;
+    lowest CONSTANT bigint := -9223372036854775807;
+    high bigint;
+    batches bigint[] := ARRAY(SELECT jsonb_array_elements_text(place -> 2)::bigint);
+    batch record;
+    work bigint := 0;
+    chosen text;
+BEGIN
+    FOR batch IN
+        SELECT h.first_seq, h.count + pg_column_size(h.messages) / 1000 AS work FROM relay.history h
+        WHERE h.queue = queue AND h.first_seq >= low AND relay.matches(queue, coalesce(selection ->> 'queue', '*'))
+          AND h.delivered_at >= coalesce((selection ->> 'since')::timestamptz, '-infinity') AND h.messages IS NOT NULL
+        ORDER BY h.first_seq
+    LOOP
+        high := CASE WHEN work >= 5000 THEN batch.first_seq END;
+        EXIT WHEN high IS NOT NULL;
+        batches := batches || batch.first_seq;
+        work := work + batch.work;
+    END LOOP;
+
+    chosen := format('FROM relay.archived m WHERE m.queue = $1 AND m.first_seq = ANY ($2) AND m.seq >= $3 '
+                     'AND m.seq < coalesce($4, m.seq + 1) AND %s', condition);
+    IF action = 'replay' THEN
+        chosen := chosen || ' AND m.headers ->> ''relay-replay'' IS DISTINCT FROM m.queue';  -- its original is here too
+    END IF;
+    EXECUTE CASE
+        WHEN dry_run THEN format('SELECT count(*) %s', chosen)
+        WHEN action = 'replay' THEN format(
+            'WITH sent AS (INSERT INTO relay.outbox (queue, id, key, payload, payload_bytes, tombstone, headers) '
+            'SELECT coalesce($5, queue), id, key, payload, payload_bytes, tombstone, '
+            'coalesce(headers, ''{}'') || jsonb_build_object(''relay-replay'', queue) %s ORDER BY seq RETURNING 1) '
+            'SELECT count(*) FROM sent', chosen)
+        ELSE format(
+            'WITH doomed AS (SELECT first_seq, array_agg(seq) AS seqs %s GROUP BY first_seq), '
+            'rewritten AS (UPDATE relay.history h SET messages = (SELECT array_agg(kept) FROM unnest(h.messages) kept '
+            'WHERE kept.seq NOT IN (SELECT unnest(d.seqs))) FROM doomed d WHERE h.queue = $1 AND h.first_seq = d.first_seq) '
+            'SELECT coalesce(sum(cardinality(seqs)), 0) FROM doomed', chosen)
+    END INTO count USING queue, batches, low, high, target;
+
+    IF high IS NOT NULL THEN
+        place := jsonb_build_array(queue, high, ARRAY(
+            SELECT h.first_seq FROM relay.history h WHERE h.queue = queue AND h.first_seq = ANY (batches) AND h.last_seq >= high));
+    ELSE
+        place := (SELECT jsonb_build_array(h.queue, lowest, '[]'::jsonb) FROM relay.history h WHERE h.queue > queue
+                  ORDER BY h.queue LIMIT 1);
+    END IF;
+END $$;
+
+-- Does a bounded share of retry, discard, move, replay or purge. Call it again, in a new transaction, with the
+-- `progress` that it returned, until that is null. Messages sent after the first call, or after the time given
+-- as `progress => '{"started": ...}'`, are left alone.
+CREATE OR REPLACE FUNCTION relay.act(
+    action text, selection jsonb, target text DEFAULT NULL, dry_run boolean DEFAULT false,
+    INOUT progress jsonb DEFAULT NULL, OUT count bigint
+) LANGUAGE plpgsql AS $$
+DECLARE
+    started timestamptz := coalesce((progress ->> 'started')::timestamptz, clock_timestamp());
+    condition text := format('%s AND m.created_at <= %L', relay.condition(selection), started);
+    state text := selection ->> 'state';
+    in_history boolean := action IN ('replay', 'purge') AND coalesce(state, 'delivered') = 'delivered';
+    beginning jsonb := '["", "dead", 0]';
+    waiting jsonb := progress -> 'waiting';
+    met boolean;
+    again boolean := progress -> 'again';
+    receipts_until timestamptz := progress ->> 'receipts_until';
+    delivered jsonb := coalesce(progress -> 'delivered', '["", 0, []]');
+BEGIN
+    IF (action IN ('retry', 'discard', 'move', 'replay', 'purge')) IS NOT TRUE THEN
+        PERFORM relay.refuse(format('the action must be retry, discard, move, replay or purge, not %L', action));
+    ELSIF coalesce(jsonb_strip_nulls(selection), '{}') = '{}' THEN
+        PERFORM relay.refuse('select some messages by id, queue, key, state or time', 'The queue * selects them all.');
+    ELSIF action = 'move' OR target IS NOT NULL THEN
+        PERFORM relay.check_queue_name(target);
+    END IF;
+    -- The outbox, then the receipts, then history: a message that is delivered meanwhile is still met.
+    IF coalesce(progress - 'started', '{}') = '{}' AND action <> 'replay' AND state IS DISTINCT FROM 'delivered' THEN
+        waiting := beginning;
+    END IF;
+    count := 0;
+    IF waiting IS NOT NULL THEN
+        SELECT * INTO waiting, count, met FROM relay.act_on_waiting(action, condition, target, dry_run, waiting);
+        -- A message that changes state moves in the index, perhaps behind the walk: walk until none is met.
+        again := again IS TRUE OR met AND NOT dry_run AND action <> 'retry' AND state IS NULL;
+        IF waiting IS NULL AND again THEN
+            SELECT beginning, false INTO waiting, again;
+        END IF;
+    ELSIF in_history AND receipts_until IS DISTINCT FROM '-infinity' THEN
+        receipts_until := coalesce(receipts_until, clock_timestamp());
+        IF NOT relay.act_on_receipts(selection, receipts_until) THEN
+            receipts_until := '-infinity';  -- done
+            IF action = 'purge' AND NOT dry_run THEN
+                PERFORM relay.purge_left_behind(condition);
+            END IF;
+        END IF;
+    ELSIF in_history THEN
+        SELECT * INTO delivered, count FROM relay.act_on_delivered(action, condition, target, dry_run, selection, delivered);
+    END IF;
+    progress := CASE WHEN waiting IS NOT NULL OR in_history AND delivered IS NOT NULL
+        THEN jsonb_strip_nulls(jsonb_build_object(
+            'started', started, 'waiting', waiting, 'again', again, 'receipts_until', receipts_until, 'delivered', delivered))
+    END;
+END $$;

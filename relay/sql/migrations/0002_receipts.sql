@@ -1,0 +1,54 @@
+-- Changes only the catalog, so it takes no longer for a large outbox than for an empty one.
+
+-- A release works on this schema if the version that it was written for is `oldest_served` or later. Null: only this one.
+ALTER TABLE relay.migrations ADD oldest_served integer;
+UPDATE relay.migrations SET oldest_served = 2 WHERE version = 2;
+
+-- A relay of schema version 1 knows nothing of receipts. Without these it stops at its next query.
+DROP FUNCTION IF EXISTS relay.heartbeat, relay.discover, relay.wait_and_fetch, relay.fetch, relay.fetch_retries,
+    relay.read_page, relay.late_floor, relay.settle, relay.fail, relay.archive, relay.wait;
+DROP TYPE relay.page;
+
+-- Messages that Kafka has acknowledged, and whose rows are still in the outbox. No number is in two receipts.
+CREATE TABLE relay.receipts (
+    delivered_at timestamptz NOT NULL,
+    keep interval NOT NULL,
+    first_seq bigint,
+    last_seq bigint,
+    count integer NOT NULL,
+    -- History has the messages, and only rows that were locked are left to delete.
+    is_in_history boolean NOT NULL DEFAULT false,
+    queue text COLLATE "C",
+    seqs int8multirange NOT NULL,
+    PRIMARY KEY (queue, last_seq, first_seq),
+    -- This bounds the part of the primary key in which a number's receipt can lie.
+    CONSTRAINT receipts_span CHECK (last_seq - first_seq < 65536)
+) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false,
+    toast_tuple_target = 8160  -- left uncompressed, since `seqs` is searched once for each row
+);
+CREATE INDEX receipts_time ON relay.receipts (delivered_at);
+
+-- Why the last publish failed, as a name that code can rely on. `last_error` has it in words.
+ALTER TABLE relay.outbox ADD cause text;
+
+ALTER TABLE relay.relays
+    ADD joined_at timestamptz NOT NULL DEFAULT now(),
+    ADD renewed_at timestamptz NOT NULL DEFAULT now(),
+    ADD is_able boolean NOT NULL DEFAULT true,  -- false while it leaves its share to the others
+    ADD troubles jsonb NOT NULL DEFAULT '[]';
+ALTER TABLE relay.leases RENAME TO lanes;
+
+-- A row of what relay.fetch() and relay.fetch_retries() return.
+CREATE TYPE relay.page AS (
+    queue text,
+    reached bigint,  -- the scan has covered the queue up to this number
+    is_closed boolean,  -- paused, or a pull queue
+    failed bigint[],  -- those of the messages that have failed before
+    unreadable bigint[],  -- those that cannot be given in UTF-8
+    -- The messages, a column an array, in no order.
+    seqs bigint[], keys bytea[], "values" bytea[], ids bytea, headers bytea[], sizes integer[], created float8[],
+    -- Only in the last row of a fetch, which has none of the above: the state of the database that it read.
+    snapshot text, last_seq bigint, next_xid bigint, late_bound bigint,
+    visited integer  -- how many of the queues it got to
+);

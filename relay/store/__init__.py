@@ -1,0 +1,1 @@
+"""PostgreSQL: connections, the schema, and every query as a typed call."""

@@ -1,0 +1,51 @@
+"""A relay's membership, and its lanes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import timedelta
+from typing import NamedTuple
+from uuid import UUID
+
+from psycopg.types.json import Jsonb
+
+from relay.store.queries import Caller, array
+from relay.trouble import Trouble
+
+LANES = 60  # of each queue, as in relay.in_lanes()
+
+
+class Member(NamedTuple):
+    id: UUID
+    routes: tuple[str, ...]
+    is_able: bool
+
+
+class Claim(NamedTuple):
+    """Lanes are sets of bits."""
+
+    queue: str
+    wanted: int
+    busy: int
+
+
+def join(caller: Caller, me: UUID, name: str, routes: list[str], lease: timedelta) -> None:
+    caller.call("add_member", me=me, name=name, routes=routes, lease=lease)
+
+
+def renew(
+    caller: Caller, me: UUID, lease: timedelta, reaches_kafka: bool, is_able: bool, troubles: Sequence[Trouble]
+) -> tuple[Member, ...]:
+    """Returns all members, in one order for every relay."""
+    told = Jsonb([asdict(trouble) for trouble in troubles])
+    rows = caller.call("renew_member", me=me, lease=lease, reaches_kafka=reaches_kafka, is_able=is_able, troubles=told)
+    return tuple(Member(id, tuple(routes), is_able) for id, routes, is_able in rows)
+
+
+def leave(caller: Caller, me: UUID) -> None:
+    caller.call("leave", me=me)
+
+
+def claim_lanes(caller: Caller, me: UUID, claims: Sequence[Claim]) -> dict[str, int]:
+    """Returns the wanted lanes that the relay now holds, by queue."""
+    queues, wanted, busy = zip(*claims, strict=True)
+    return dict(caller.call("claim_lanes", me=me, queues=list(queues), wanted=array(wanted), busy=array(busy)))

@@ -1,0 +1,154 @@
+"""The queries behind an operator's commands."""
+
+from dataclasses import dataclass, fields
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Any, NamedTuple, TypedDict
+from uuid import UUID
+
+from psycopg.types.json import Jsonb
+
+from relay.store.queries import Caller
+
+Progress = dict[str, Any]  # where relay.act() goes on
+Problem = dict[str, Any]  # its `kind` says which other keys it has
+
+
+class State(StrEnum):
+    scheduled = "scheduled"
+    ready = "ready"
+    leased = "leased"
+    retrying = "retrying"
+    blocked = "blocked"
+    dead = "dead"
+    delivered = "delivered"
+
+
+class Action(StrEnum):
+    retry = "retry"
+    discard = "discard"
+    move = "move"
+    replay = "replay"
+    purge = "purge"
+
+
+@dataclass(frozen=True)
+class Selection:
+    id: UUID | None = None
+    queue: str | None = None  # a glob
+    key: str | None = None
+    state: State | None = None
+    since: datetime | None = None
+
+    def as_json(self) -> Jsonb:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Jsonb({name: str(value) for name, value in given.items() if value is not None})
+
+
+class StoredMessage(NamedTuple):
+    id: UUID
+    queue: str
+    key: str | None
+    state: str
+    attempts: int
+    last_error: str | None
+    created_at: datetime
+    deliver_at: datetime | None
+    retry_at: datetime | None
+    delivered_at: datetime | None
+    tombstone: bool
+    headers: dict[str, Any] | None
+    payload: str | None  # as PostgreSQL prints it, so numbers keep their digits
+    payload_bytes: bytes | None
+
+
+class QueueStatus(TypedDict):
+    queue: str
+    kind: str
+    paused: bool
+    counts: dict[str, int]
+    approximate: bool
+    oldest_due_seconds: float | None
+    delivered_per_second: float
+
+
+class RelayStatus(TypedDict):
+    name: str
+    routes: list[str]
+    reaches_kafka: bool
+    lanes: dict[str, int]
+
+
+class Status(TypedDict):
+    queues: list[QueueStatus]
+    relays: list[RelayStatus]
+    problems: list[Problem]
+    complete: bool  # false if a lock kept part of it from being read
+
+
+class Step(NamedTuple):
+    progress: Progress | None  # None at the end
+    messages: int
+
+
+class Resumed(NamedTuple):
+    resumed: list[str]
+    still_paused_by: list[str]
+
+
+class Backfilled(NamedTuple):
+    sent: int
+    is_done: bool
+
+
+class Rights(NamedTuple):
+    role: str
+    missing: list[str] | None
+
+
+def status(caller: Caller) -> Status:
+    found: Status = caller.call("status")[0][0]
+    return found
+
+
+def find(caller: Caller, selection: Selection, most: int) -> list[StoredMessage]:
+    return [StoredMessage(*row) for row in caller.call("find", selection=selection.as_json(), most=most)]
+
+
+def act(
+    caller: Caller, action: Action, selection: Selection, target: str | None, dry_run: bool, progress: Progress
+) -> Step:
+    given = {"selection": selection.as_json(), "target": target, "dry_run": dry_run, "progress": Jsonb(progress)}
+    return Step(*caller.call("act", action=action.value, **given)[0])
+
+
+def ago(caller: Caller, span: timedelta) -> datetime:
+    """By the database's clock."""
+    moment: datetime = caller.call("ago", span=span)[0][0]
+    return moment
+
+
+def pause(caller: Caller, queue: str) -> None:
+    caller.call("pause", queue=queue)
+
+
+def resume(caller: Caller, queue: str) -> Resumed:
+    return Resumed(*caller.call("resume", queue=queue)[0])
+
+
+def backfill(caller: Caller, table: str, rows: int, restart: bool) -> Backfilled:
+    return Backfilled(*caller.call("backfill", table=table, rows=rows, restart=restart)[0])
+
+
+def estimate_rows(caller: Caller, table: str) -> int | None:
+    estimate: int | None = caller.call("estimate_rows", table=table)[0][0]
+    return estimate
+
+
+def rights_to_run(caller: Caller) -> Rights:
+    return Rights(*caller.call("missing_rights")[0])
+
+
+def recent_queues(caller: Caller) -> list[str]:
+    """Those that a relay has open, or has delivered from in the last hour."""
+    return [queue for (queue,) in caller.call("recent_queues")]

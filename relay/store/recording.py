@@ -1,0 +1,53 @@
+"""What a relay writes about Kafka's answers. None of it takes effect once the relay has lost its membership."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+from uuid import UUID
+
+from relay.config.model import Retry
+from relay.failure import Failure
+from relay.store.queries import Caller, array
+
+
+class Receipt(NamedTuple):
+    queue: str
+    runs: list[tuple[int, int]]  # the first and last number of each
+    keep: timedelta
+
+
+class RecordedFailures(NamedTuple):
+    dead: int
+    locked: list[int]  # another transaction has these rows, so their failures could not be written
+
+
+def record_deliveries(caller: Caller, me: UUID, receipts: Sequence[Receipt]) -> bool:
+    """False if the relay is no longer a member."""
+    is_recorded = caller.call(
+        "record_deliveries",
+        me=me,
+        queues=[receipt.queue for receipt in receipts],
+        seqs=[f"{{{','.join(f'[{first},{last}]' for first, last in receipt.runs)}}}" for receipt in receipts],
+        counts=array(sum(last - first + 1 for first, last in receipt.runs) for receipt in receipts),
+        keep_seconds=array(receipt.keep.total_seconds() for receipt in receipts),
+    )
+    return bool(is_recorded)
+
+
+def record_failures(
+    caller: Caller, me: UUID, queue: str, failures: Sequence[tuple[int, Failure]], retry: Retry
+) -> RecordedFailures | None:
+    """None if the relay is no longer a member."""
+    rows = caller.call(
+        "record_failures",
+        me=me,
+        queue=queue,
+        seqs=array(seq for seq, _ in failures),
+        faults=[failure.fault for _, failure in failures],
+        causes=[failure.cause.value for _, failure in failures],
+        errors=[failure.error for _, failure in failures],
+        initial=retry.initial,
+        maximum=retry.max,
+        max_attempts=retry.max_attempts,
+    )
+    return RecordedFailures(*rows[0]) if rows else None

@@ -1,0 +1,68 @@
+"""Installs and checks the schema. Migrations go forward only; the functions are replaced whole after them."""
+
+from importlib.resources import files
+from typing import NamedTuple
+
+import psycopg
+import tenacity
+
+from relay.errors import SchemaError
+from relay.store.connection import Connection, Direct
+from relay.store.queries import Caller, query
+
+
+def _sources(folder: str) -> list[str]:
+    entries = sorted(files("relay").joinpath("sql", folder).iterdir(), key=lambda entry: entry.name)
+    return [entry.read_text("utf-8") for entry in entries]
+
+
+VERSION = len(_sources("migrations"))
+
+
+class Installed(NamedTuple):
+    version: int
+    oldest_served: int  # releases written for this version, or a later one, work on it
+
+
+def installed(caller: Caller) -> Installed:
+    [(exists,)] = caller.call("has_schema")
+    found = caller.call("schema_version") if exists else []
+    return Installed(*found[0]) if found else Installed(0, 0)
+
+
+def require(caller: Caller) -> Installed:
+    """Raises unless this release can use the schema."""
+    found = installed(caller)
+    if not found.oldest_served <= VERSION <= found.version:
+        fix = "run `relay migrate`" if found.version < VERSION else "upgrade outbox-relay"
+        have = f"version {found.version}" if found.version else "version 0 (not installed)"
+        raise SchemaError(f"the database's relay schema is {have} and this release needs version {VERSION}: {fix}")
+    return found
+
+
+def script(since: int = 0) -> str:
+    """SQL that brings a database from that version to this release's. It has no BEGIN or COMMIT of its own."""
+    steps = []
+    for version, source in enumerate(_sources("migrations")[since:], since + 1):
+        steps += [f"INSERT INTO relay.migrations (version) VALUES ({version});", source]
+    steps += _sources("functions")
+    parts = [query("begin_upgrade"), *steps, query("end_upgrade")] if since else [query("create_schema"), *steps]
+    return "\n\n".join(parts)
+
+
+# The script waits patiently for the locks that it knows of. Past those it gives way at once, and is run again.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(psycopg.errors.LockNotAvailable),
+    wait=tenacity.wait_random(1, 2),
+    stop=tenacity.stop_after_delay(60),
+    reraise=True,
+)
+def migrate(connection: Connection) -> Installed:
+    """Returns what it found."""
+    with connection.transaction():
+        connection.execute(query("lock_migrations"))
+        found = installed(Direct(connection))
+        if found.version >= VERSION:
+            return require(Direct(connection))
+        connection.execute(script(found.version))
+    return found
