@@ -44,8 +44,10 @@ def stack():
 def new_database(postgres):
     urls = []
 
-    def create(migrated=True):
-        urls.append(postgres.create_database(migrated=False, template="migrated" if migrated else "template0"))
+    def create(migrated=True, encoding="UTF8"):
+        is_copied = migrated and encoding == "UTF8"
+        template = "migrated" if is_copied else "template0"
+        urls.append(postgres.create_database("", migrated and not is_copied, template, encoding))
         return urls[-1]
 
     yield create

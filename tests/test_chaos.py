@@ -47,6 +47,6 @@ def test_the_checker_finds_an_early_message_and_a_wrong_key():
 def test_a_short_chaos_run():
     said = tools.run(sys.executable, "-m", "runs.chaos", "--messages", 20_000, "--faults", 10, cwd=ROOT / "scripts")
     summary = json.loads(said)
-    assert len(summary["by_kind"]) == 10
+    assert len(summary["by_kind"]) == 11
     assert summary["delivered"] > 10_000
     assert [summary[name] for name in ("lost", "phantom", "early", "out_of_order")] == [0, 0, 0, 0]

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from helpers import Traffic, assert_complete, fetch_call, fill, join, one, rows, send, states, wait_drained
+from helpers import Traffic, assert_complete, fetch_call, fill, join, one, payloads, rows, send, states, wait_drained
 from relay.store.connection import Direct
 from relay.store.recording import Receipt, record_deliveries
 from stack.process import wait_for
@@ -33,16 +33,16 @@ def test_joins_and_clean_stops_share_evenly_and_repeat_nothing(db, url, kafka, t
     assert_complete(kafka, topic, traffic.sent)
 
 
-def test_relays_with_different_routes_share_only_what_both_route(db, kafka, topic, start_relay):
+def test_relays_with_different_routes_share_only_what_both_route(db, url, kafka, topic, start_relay):
     start_relay({"queue": "a", "topic": topic}, {"queue": "both*", "topic": topic})
     start_relay({"queue": "b*", "topic": topic})
     for number, queue in enumerate(("a", "b")):
         send(db, queue, number)
-    wait_for(lambda: one(db, "SELECT count(*) FROM relay.relays") == 2)
-    fill(db, "both", 100, start=2)
-    wait_for(lambda: [shares(db, queue) for queue in ("a", "b", "both")] == [[60], [60], [30, 30]])
     wait_drained(db)
-    assert_complete(kafka, topic, 102)
+    with Traffic(url, "both") as traffic:
+        wait_for(lambda: [shares(db, queue) for queue in ("a", "b", "both")] == [[60], [60], [30, 30]])
+    wait_drained(db)
+    assert sorted(payloads(kafka, topic)) == sorted([0, 1, *range(traffic.sent)])
 
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
@@ -52,9 +52,10 @@ def test_another_relay_takes_over_once_the_lease_is_out(fault, db, url, kafka, t
         wait_for(lambda: shares(db, topic) == [30, 30])
         getattr(victim, fault)()
         expiry = one(db, "SELECT expires_at FROM relay.relays WHERE name LIKE %s", f"%:{victim.process.pid}")
-        # By the survivor's own heartbeats, not by a clock: its first one after the expiry takes every lane.
+        # By the survivor's own heartbeats, not by a clock: its first one after the expiry frees the lanes.
         wait_for(lambda: one(db, "SELECT max(expires_at) - '2.1 s'::interval > %s FROM relay.relays", expiry))
-        assert shares(db, topic) == [60]
+        assert one(db, "SELECT count(*) FROM relay.relays") == 1
+        wait_for(lambda: shares(db, topic) == [60])
         traffic.let_pass()
         if fault == "freeze":
             victim.thaw()

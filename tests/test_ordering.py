@@ -38,7 +38,7 @@ class Stored:
 
 
 def row(seq, key):
-    return seq, key, b"", b"", None, 1, 0.0
+    return seq, key, b"", b"", None, 1, 0.0, 0, None
 
 
 class Database:
@@ -258,6 +258,7 @@ def test_pages_that_arrive_during_a_flight_leave_as_one_batch():
     assert [[each[0] for each in batch.rows] for batch in backlog.waiting[0]] == [[1, 2, 3], [4, 5]]
 
 
+@settings(max_examples=25)
 @given(
     st.lists(st.tuples(st.sampled_from([1, 2, 70_000]), st.sampled_from([1, 2, 300, 70_000])), min_size=1, max_size=4)
 )

@@ -28,7 +28,7 @@ def test_a_fatal_error_fails_the_batch_without_blame_and_replaces_the_producer(w
     wait_for(lambda: topics.get(topic))
 
     def send(value):
-        publisher.send([Flight(None, topic, 0, [(b"k", value, [])], 1)])
+        publisher.send([Flight(None, topic, 0, iter([(b"k", value, [])]), 1, 1)])
 
     def step():
         publisher.wait(0.01)
@@ -59,7 +59,7 @@ def test_a_flight_is_not_delivered_while_there_is_no_producer(kafka, topic, stac
     topics = stack.enter_context(closing(Topics(working)))
     publisher = stack.enter_context(closing(PlainPublisher(broken, topics, lambda: None)))
     wait_for(lambda: topics.get(topic))
-    publisher.send([Flight(None, topic, 0, [(b"k", b"1", [])], 1)])
+    publisher.send([Flight(None, topic, 0, iter([(b"k", b"1", [])]), 1, 1)])
     [flight] = wait_for(lambda: publisher.wait(0.01) or publisher.landed())
     assert "gone cannot be read" in flight.failure.error
     assert kafka.count(topic) == 0

@@ -100,3 +100,14 @@ def test_receive_does_not_walk_over_a_hot_key_or_what_an_old_snapshot_keeps(db, 
         db.execute("SELECT relay.ack(array_agg(lease_token)) FROM relay.receive('q', 1000) WHERE key IS NULL")
     fill(db, "q", 5000, keys=0)
     wait_for(lambda: rows_read(db, "SELECT relay.ack(lease_token) FROM relay.receive('q')") < 100, timeout=20)
+
+
+def test_twenty_thousand_queues_drain_and_are_then_closed(db, kafka, topic, start_relay):
+    db.execute("INSERT INTO relay.outbox (queue, payload) SELECT 'q' || n, to_json(n) FROM generate_series(0, 19999) n")
+    daemon = start_relay({"queue": "*", "topic": topic}, lease="2s")
+    wait_drained(db)
+    wait_for(lambda: one(db, "SELECT count(*) FROM relay.lanes") == 0)
+    send(db, "q7", 20_000)
+    wait_drained(db)
+    assert_complete(kafka, topic, 20_001)
+    assert "WARNING" not in daemon.log

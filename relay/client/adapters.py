@@ -3,17 +3,15 @@
 Statements are written with %(name)s placeholders, and with casts that leave a driver nothing to guess.
 """
 
-import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from relay.errors import TransactionError
+from relay.store.queries import PLACEHOLDER, numbered
 
 Parameters = Mapping[str, Any]
 Rows = Sequence[Sequence[Any]]
-
-_PLACEHOLDER = re.compile(r"%\((\w+)\)s")
 
 
 def _require(in_transaction: bool, fix: str) -> None:
@@ -53,15 +51,9 @@ def _psycopg2(connection: Any, sql: str, parameters: Parameters) -> Rows:
     return _fetch(connection.cursor(cursor_factory=cursor), sql, parameters)
 
 
-@cache
-def _numbered(sql: str) -> tuple[str, list[str]]:
-    names = list(dict.fromkeys(_PLACEHOLDER.findall(sql)))
-    return _PLACEHOLDER.sub(lambda match: f"${names.index(match[1]) + 1}", sql), names
-
-
 async def _asyncpg(connection: Any, sql: str, parameters: Parameters) -> Rows:
     _require(connection.is_in_transaction(), "use `async with conn.transaction():`")
-    text, names = _numbered(sql)
+    text, names = numbered(sql)
     return await connection.fetch(text, *[parameters[name] for name in names])  # type: ignore[no-any-return]
 
 
@@ -75,7 +67,7 @@ def _django(connection: Any, sql: str, parameters: Parameters) -> Rows:
 def _clause(sql: str) -> Any:
     from sqlalchemy import text
 
-    return text(_PLACEHOLDER.sub(r"(:\1)", sql))
+    return text(PLACEHOLDER.sub(r"(:\1)", sql))
 
 
 def _sqlalchemy(connection: Any, sql: str, parameters: Parameters) -> Rows:

@@ -5,7 +5,6 @@ import gc
 import logging
 import platform
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -22,7 +21,7 @@ from relay.telemetry.sdk import Sdk
 _SIGNAL_GAP = 0.1
 # Together these keep a stop under 10 seconds.
 _FINISH_SERVICE, _FINISH_TELEMETRY = 7.5, 1.5
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 class Supervisor:
@@ -47,7 +46,7 @@ class Supervisor:
             from relay.daemon import health  # its imports cost memory that most relays need not spend
 
             health.serve(self._config.http, lambda: self._service)
-        _tune_process()
+        _tune_memory()
         logs.event("relay.started", version=version("outbox-relay"), routes=_names(self._config))
         try:
             return self._supervise()
@@ -95,14 +94,12 @@ def _names(config: Config) -> str:
     return ",".join(route.queue for route in config.routes)
 
 
-def _tune_process() -> None:
+def _tune_memory() -> None:
     # A page is thousands of short-lived tuples with no cycles, which the collector would walk again and again.
     gc.freeze()
     gc.set_threshold(200_000)
-    # The database threads need the interpreter for a moment after each read from their sockets.
-    sys.setswitchinterval(0.0005)
-    # glibc would hand each page's memory back to the kernel, and fault it in again for the next.
+    # glibc would hand each page's memory back to the kernel and fault it in again, a third of the work at 100 KiB.
     if platform.libc_ver()[0] == "glibc":
         set_option = ctypes.CDLL(None).mallopt
-        set_option(_M_TRIM_THRESHOLD, 16 * 2**20)
+        set_option(_M_TRIM_THRESHOLD, 32 * 2**20)
         set_option(_M_MMAP_THRESHOLD, 8 * 2**20)

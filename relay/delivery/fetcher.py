@@ -52,7 +52,7 @@ class _Trip:
     granted: dict[str, int] = field(default_factory=dict)
     retries: list[Page] = field(default_factory=list)
     cleared: set[int] = field(default_factory=set)
-    fetched: Fetched | None = None
+    parse_scan: Callable[[], Fetched | None] = lambda: None
     ended_at: float = 0
 
 
@@ -88,16 +88,16 @@ class Fetcher:
         trip = self._background.finished()
         if trip is None:
             return
-        plan = trip.plan
-        if plan.scan and not (trip.fetched and self._scanner.follows(trip.fetched)):
+        plan, fetched = trip.plan, trip.parse_scan()
+        if plan.scan and not (fetched and self._scanner.follows(fetched)):
             self.is_lost = True
             return
         if plan.claims:
             self._absorb_grants(plan.claims, trip)
         if plan.search:
             self._absorb_search(plan.search, trip)
-        if plan.scan and trip.fetched:
-            self._absorb_scan(plan.scan, trip.fetched, trip.ended_at)
+        if plan.scan and fetched:
+            self._absorb_scan(plan.scan, fetched, trip.ended_at)
         if plan.review:
             self._scanner.absorb_review(plan.review, trip.retries, trip.cleared)
             self._pace.reviewed(trip.ended_at, len(plan.review.lanes), len(plan.review.holds))
@@ -145,7 +145,7 @@ class Fetcher:
         if scan := plan.scan:
             if (early := plan.scan_not_before - time.monotonic()) > 0:
                 time.sleep(early)
-            trip.fetched = reading.fetch(
+            trip.parse_scan = reading.fetch(
                 session, self._me, scan.positions, scan.horizon, PAGE_ROWS, PAGE_BYTES, plan.wait
             )
         trip.ended_at = time.monotonic()

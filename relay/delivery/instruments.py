@@ -11,18 +11,18 @@ from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.trace import Span
 
 from relay.delivery.queues import Queue
+from relay.delivery.records import parse_headers
 from relay.delivery.rounds import Parcel
 from relay.failure import Failure
-from relay.kafka.publisher import Header, Record
-from relay.store.reading import CREATED, ID
+from relay.store.reading import CREATED, HEADERS, ID
 from relay.telemetry import logs, traces
 
 _MOST_QUEUES = 200  # further queues share the label "_other"
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
 _DELAY_SAMPLES_A_SECOND = 200
 _MOST_LINKS = 128  # the SDK's default limit for a span
-_SAMPLED = frozenset("13579bdf")  # how a sampled traceparent ends: a quick test, since every message may carry one
-_is_traceparent = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}").fullmatch
+# In the headers as PostgreSQL prints them. An odd last digit means that the trace is sampled.
+_is_sampled = re.compile(rb'"traceparent": "00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f][13579bdf]"').search
 
 
 class Instruments:
@@ -50,21 +50,20 @@ class Instruments:
             self._labels.add(queue)
         return queue if queue in self._labels else "_other"
 
-    def sending(self, parcel: Parcel, records: list[Record]) -> None:
+    def sending(self, parcel: Parcel) -> None:
         """Starts a span for each message of a sampled trace. A span takes as long as 30 messages do, so while a
         backlog drains they share one, as the conventions have it for a batch."""
         if not self._is_tracing:
             return
-        sampled = [
-            headers
-            for _, _, headers in records
-            for name, value in headers
-            if name == "traceparent" and value and value[-1] in _SAMPLED and _is_traceparent(str(value))
-        ]
+        rows = [row for _, batch in parcel.parts for row in batch.rows if _is_sampled(row[HEADERS] or b"")]
+        headers = parse_headers(rows)
         step = 1 if all(queue.backlog.is_caught_up for queue, _ in parcel.parts) else _MOST_LINKS
-        groups = (sampled[start : start + step] for start in range(0, len(sampled), step))
+        groups = (rows[start : start + step] for start in range(0, len(rows), step))
         self._spans[parcel] = [
-            traces.start("send", "kafka", parcel.topic, _id_in(group[0]), *map(dict, group)) for group in groups
+            traces.start(
+                "send", "kafka", parcel.topic, group[0][ID].decode(), *(dict(headers[row[HEADERS]]) for row in group)
+            )
+            for group in groups
         ]
 
     def landed(self, parcel: Parcel, failure: Failure | None, blamed: Collection[Queue]) -> None:
@@ -89,8 +88,3 @@ class Instruments:
 
     def _see_failed(self, _: CallbackOptions) -> Iterable[Observation]:
         return [Observation(n, {"queue": queue, "fault": fault}) for (queue, fault), n in list(self._failed.items())]
-
-
-def _id_in(headers: list[Header]) -> str | None:
-    _, id = headers[-1]
-    return id.decode() if isinstance(id, bytes) else id

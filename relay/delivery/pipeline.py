@@ -78,7 +78,8 @@ class Pipeline:
             return
         self._follow_lease()
         self._land_flights()
-        self.recorder.step()
+        if self._publisher.is_ready:  # a whole round's numbers make a few long runs, and part of one many short ones
+            self.recorder.step()
         parcels = self._take_round()
         self._start_fetch()  # before the round is produced, so that PostgreSQL and Python work at the same time
         if parcels:
@@ -136,9 +137,8 @@ class Pipeline:
 
     def _flights(self, parcels: list[Parcel]) -> Iterator[Flight[Parcel]]:
         for parcel in parcels:
-            records = parcel.records()
-            self._around.instruments.sending(parcel, records)
-            yield Flight(parcel, parcel.topic, parcel.partition, records, parcel.bytes, parcel.failure)
+            self._around.instruments.sending(parcel)
+            yield parcel.flight()
 
     def _assess(self) -> None:
         now = time.monotonic()

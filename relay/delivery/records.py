@@ -1,7 +1,7 @@
 """Turns outbox rows into Kafka records by their route."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from operator import itemgetter
 from string import Formatter
@@ -13,7 +13,7 @@ from relay.store.reading import CREATED, HEADERS, ID, KEY, SEQ, VALUE, Row
 
 _RECORD_OVERHEAD = 80  # Kafka's framing of a record and of the id header, and the id itself
 _HEADER_OVERHEAD = 8
-_WIDEST: Row = (2**63, None, None, b"0" * 36, None, 0, 1e9)
+_WIDEST: Row = (2**63, None, None, b"0" * 36, None, 0, 1e9, 0, None)
 _FIELDS: dict[str, Callable[[list[Row]], list[str]]] = {
     "id": lambda rows: [row[ID].decode() for row in rows],
     "seq": lambda rows: [str(row[SEQ]) for row in rows],
@@ -37,15 +37,15 @@ class Records:
         self.overhead = _RECORD_OVERHEAD + len(route.id_header.encode())
         self.overhead += sum(len(f"{name}{value!s}".encode()) + _HEADER_OVERHEAD for name, value in widest)
 
-    def build(self, rows: list[Row]) -> list[Record]:
-        """Headers are the route's, then the message's, then the id."""
-        name, own = self._id_header, _parse_headers(map(itemgetter(HEADERS), rows))
-        if not self._templates:
-            return [(row[KEY], row[VALUE], [*own[row[HEADERS]], (name, row[ID])]) for row in rows]
-        return [
-            (row[KEY], row[VALUE], [*first, *own[row[HEADERS]], (name, row[ID])])
-            for row, first in zip(rows, self._route_headers(rows), strict=True)
-        ]
+    def build(self, rows: list[Row]) -> Iterator[Record]:
+        """Headers are the route's, then the message's, then the id. Each record is made just before it is used."""
+        name, own = self._id_header, parse_headers(rows)
+        if self._templates:
+            return (
+                (row[KEY], row[VALUE], [*first, *own[row[HEADERS]], (name, row[ID])])
+                for row, first in zip(rows, self._route_headers(rows), strict=True)
+            )
+        return ((row[KEY], row[VALUE], [*own[row[HEADERS]], (name, row[ID])]) for row in rows)
 
     def _route_headers(self, rows: list[Row]) -> list[tuple[Header, ...]]:
         columns: list[list[Header]] = []
@@ -61,9 +61,9 @@ class Records:
         return list(zip(*columns, strict=True)) or [()] * len(rows)
 
 
-def _parse_headers(texts: Iterable[bytes | None]) -> dict[bytes | None, list[Header]]:
-    """Each distinct text once. Numbers and booleans become their JSON text, and null a null header."""
-    distinct = [text for text in set(texts) if text is not None]
+def parse_headers(rows: list[Row]) -> dict[bytes | None, list[Header]]:
+    """By their text, each distinct one once. Numbers and booleans become their JSON text, and null a null header."""
+    distinct = [text for text in set(map(itemgetter(HEADERS), rows)) if text is not None]
     joined = b",".join(distinct).decode()
     parsed: list[list[Any]] = _decode(f"[{joined}]")
     if ": true" in joined or ": false" in joined:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
+from typing import Self
 
 from relay.delivery.backlog import Batch, seq_of
 from relay.delivery.queues import Queue
 from relay.failure import Cause, Failure
-from relay.kafka.publisher import Record
+from relay.kafka.publisher import Flight
 from relay.kafka.topics import Topic
 
 Place = tuple[str, int]  # a topic and a partition
@@ -26,11 +28,10 @@ class Parcel:
     parts: list[tuple[Queue, Batch]] = field(default_factory=list)
     bytes: int = 0
 
-    def records(self) -> list[Record]:
-        records = []
-        for queue, batch in self.parts:
-            records += queue.records.build(batch.rows)
-        return records
+    def flight(self) -> Flight[Self]:
+        records = chain.from_iterable([queue.records.build(batch.rows) for queue, batch in self.parts])
+        count = sum(len(batch.rows) for _, batch in self.parts)
+        return Flight(self, self.topic, self.partition, records, count, self.bytes, self.failure)
 
 
 def take_round(

@@ -13,8 +13,8 @@ from relay.store.reading import Fetched, Horizon, Page, Position
 
 PAGE_ROWS = 5000
 PAGE_BYTES = 3 * 2**20
-_FULL_AT = 0.5  # a queue with this much of a page waiting is not read
-_MOST_PAGES_WAITING = 3  # in all queues together
+_FULL_AT = 1.1  # a queue with more pages than this waiting is not read
+_MOST_PAGES_WAITING = 2  # in all queues together
 
 
 class Scan(NamedTuple):

@@ -34,14 +34,13 @@ class _Tracked(Generic[T]):
     flight: Flight[T]
     sent_at: float  # the same for a whole round
     leader: int
-    count: int
     is_produced: bool = False
     acknowledged: int = 0
     errors: list[KafkaError] = field(default_factory=list)
 
     @property
     def has_landed(self) -> bool:
-        return self.flight.failure is not None or self.acknowledged + len(self.errors) == self.count
+        return self.flight.failure is not None or self.acknowledged + len(self.errors) == self.flight.count
 
 
 class PlainPublisher(Generic[T]):
@@ -82,7 +81,7 @@ class PlainPublisher(Generic[T]):
         for flight in flights:
             known = self._topics.get(flight.topic) or Topic()
             flight.failure = flight.failure or _obstacle(flight, known)
-            self._tracked.append(tracked := _Tracked(flight, now, known.leader(flight.partition), len(flight.records)))
+            self._tracked.append(tracked := _Tracked(flight, now, known.leader(flight.partition)))
             self._produce_if_possible(tracked)
 
     def wait(self, timeout: float) -> None:
@@ -140,7 +139,6 @@ class PlainPublisher(Generic[T]):
     def _produce(self, producer: Producer, tracked: _Tracked[T]) -> None:
         flight, tracked.is_produced = tracked.flight, True
         topic, partition = flight.topic, flight.partition
-        records, flight.records = iter(flight.records), []  # librdkafka keeps copies
         produce: Callable[..., None] = producer.produce
 
         def report(error: KafkaError | None, _message: Any) -> None:
@@ -150,11 +148,11 @@ class PlainPublisher(Generic[T]):
                 tracked.errors.append(error)
 
         try:
-            for key, value, headers in records:
+            for key, value, headers in flight.records:
                 produce(topic, value, key, partition, report, None, 0, headers)  # keywords cost a tenth more
         except KafkaException as error:
             flight.failure = errors.produce_failure(error.args[0], topic)
-            if len(list(records)) < tracked.count - 1:  # it took the first records, and must not send them alone
+            if len(list(flight.records)) < flight.count - 1:  # it took the first records, and must not send them alone
                 self.abandon(_producer_failure(error))
 
     def _judge(self, tracked: _Tracked[T]) -> None:
@@ -162,7 +160,7 @@ class PlainPublisher(Generic[T]):
         if acknowledged:
             self._producer.last_error, self._doublings = "", 0
             self._topics.vouch(time.monotonic())
-        if acknowledged < tracked.count and not flight.failure:
+        if acknowledged < flight.count and not flight.failure:
             flight.failure = errors.produce_failure(tracked.errors[0], flight.topic)
             if acknowledged:
                 logs.event("publish.batch_split", logging.ERROR, topic=flight.topic, partition=flight.partition)

@@ -1,6 +1,6 @@
 """What the pipeline asks of a publisher."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -18,7 +18,8 @@ class Flight(Generic[T]):
     tag: T
     topic: str
     partition: int
-    records: list[Record]
+    records: Iterator[Record]
+    count: int
     bytes: int
     failure: Failure | None = None  # set beforehand, it keeps the flight from being sent
 

@@ -6,6 +6,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Protocol
 
+PLACEHOLDER = re.compile(r"%\((\w+)\)s")
+
 
 class Caller(Protocol):
     """Runs a named query. Only the typed functions of this package call it."""
@@ -23,6 +25,13 @@ def _all() -> dict[str, str]:
 
 def query(name: str) -> str:
     return _all()[name]
+
+
+@cache
+def numbered(sql: str) -> tuple[str, list[str]]:
+    """The statement with $1, $2 and so on, and the name that each stands for."""
+    names = list(dict.fromkeys(PLACEHOLDER.findall(sql)))
+    return PLACEHOLDER.sub(lambda match: f"${names.index(match[1]) + 1}", sql), names
 
 
 def array(numbers: Iterable[float]) -> str:

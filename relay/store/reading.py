@@ -1,15 +1,18 @@
 """What a relay reads from the outbox."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from functools import partial
+from operator import itemgetter
+from typing import Any, Final, NamedTuple
 from uuid import UUID
 
 from relay.store.queries import Caller, array
+from relay.store.session import Session
 
 # One message inside a relay. A plain tuple, because it makes several hundred thousand of them a second.
-Row = tuple[int, bytes | None, bytes | None, bytes, bytes | None, int, float]
+Row = tuple[int, bytes | None, bytes | None, bytes, bytes | None, int, float, int, Any]
 SEQ: Final = 0
 KEY: Final = 1
 VALUE: Final = 2
@@ -17,6 +20,11 @@ ID: Final = 3
 HEADERS: Final = 4  # as JSON text
 SIZE: Final = 5
 CREATED: Final = 6
+_FLAGS: Final = 7
+_SUMMARY: Final = 8  # only in a fetch's last row, which is no message
+
+_HAS_FAILED, _IS_UNREADABLE = 1, 2
+_flags_of = itemgetter(_FLAGS)
 
 
 @dataclass(frozen=True)
@@ -64,68 +72,56 @@ class Fetched(NamedTuple):
     snapshot: Snapshot
 
 
-class _Columns(NamedTuple):
-    """The SQL type relay.page."""
-
-    queue: str
-    reached: int
-    is_closed: bool
-    failed: list[int] | None
-    unreadable: list[int] | None
-    seqs: list[int] | None
-    keys: list[bytes | None]
-    values: list[bytes | None]
-    ids: bytes
-    headers: list[bytes | None]
-    sizes: list[int]
-    created: list[float]
-    snapshot: str
-    last_seq: int
-    next_xid: int
-    late_bound: int | None
-    visited: int
-
-    def page(self) -> Page:
-        rows: list[Row] = []
-        if self.seqs:
-            ids = self.ids.split()
-            rows = sorted(
-                zip(self.seqs, self.keys, self.values, ids, self.headers, self.sizes, self.created, strict=True)
-            )
-        return Page(self.queue, rows, self.reached, self.is_closed, set(self.failed or ()), self.unreadable or ())
-
-
 def fetch(
-    caller: Caller, me: UUID, positions: Sequence[Position], horizon: Horizon, most: int, budget: int, wait: Wait | None
-) -> Fetched | None:
-    """None if what the relay remembers of the database no longer holds."""
+    session: Session,
+    me: UUID,
+    positions: Sequence[Position],
+    horizon: Horizon,
+    most: int,
+    budget: int,
+    wait: Wait | None,
+) -> Callable[[], Fetched | None]:
+    """Returns a function that parses the answer, or gives None if what the relay remembers no longer holds."""
     held = {each.queue: [key.decode() for key in each.held_keys] for each in positions if each.held_keys}
-    found = caller.call(
-        "wait_and_fetch" if wait else "fetch",
-        **(wait._asdict() if wait else {}),
-        me=me,
-        queues=[each.queue for each in positions],
-        cursors=array(each.cursor for each in positions),
-        lanes=array(each.lanes for each in positions),
-        held=json.dumps(held, ensure_ascii=False),
-        most=most,
-        budget=budget,
-        last_snapshot=horizon.snapshot,
-        open_xids=array(horizon.open),
-        bounds=array(horizon.open.values()),
-        young_bound=horizon.young_bound,
-    )
-    rows = [_Columns(*row) for row in found]
-    if not (rows and rows[-1].snapshot):
-        return None
-    *pages, summary = rows
-    snapshot = Snapshot(summary.snapshot, summary.last_seq, summary.next_xid, summary.late_bound)
-    return Fetched([page.page() for page in pages], summary.visited, snapshot)
+    parameters = {
+        "me": me,
+        "queues": [each.queue for each in positions],
+        "cursors": array(each.cursor for each in positions),
+        "lanes": array(each.lanes for each in positions),
+        "held": json.dumps(held, ensure_ascii=False),
+        "most": most,
+        "budget": budget,
+        "last_snapshot": horizon.snapshot,
+        "open_xids": array(horizon.open),
+        "bounds": array(horizon.open.values()),
+        "young_bound": horizon.young_bound,
+    }
+    if wait:
+        return partial(_parse_fetch, session.call("wait_and_fetch", **wait._asdict(), **parameters))
+    make_rows = session.call_for_many_rows("fetch", **parameters)
+    return lambda: _parse_fetch(make_rows())
 
 
 def fetch_retries(caller: Caller, lanes: Mapping[str, int], most: int, budget: int) -> list[Page]:
-    found = caller.call("fetch_retries", queues=list(lanes), lanes=array(lanes.values()), most=most, budget=budget)
-    return [_Columns(*row).page() for row in found]
+    rows = caller.call("fetch_retries", queues=list(lanes), lanes=array(lanes.values()), most=most, budget=budget)
+    return _pages(rows)
+
+
+def _parse_fetch(rows: list[Row]) -> Fetched | None:
+    if not (rows and (summary := rows[-1][_SUMMARY])):
+        return None
+    return Fetched(_pages(rows), summary["visited"], Snapshot(**summary["snapshot"]))
+
+
+def _pages(rows: list[Row]) -> list[Page]:
+    pages, start = [], 0
+    for listed in rows[-1][_SUMMARY]["pages"]:
+        own, start = rows[start : listed["end"]], listed["end"]
+        flagged = list(filter(_flags_of, own))
+        failed = {row[SEQ] for row in flagged if row[_FLAGS] & _HAS_FAILED}
+        unreadable = {row[SEQ] for row in flagged if row[_FLAGS] & _IS_UNREADABLE}
+        pages.append(Page(listed["queue"], own, listed.get("reached", 0), "is_closed" in listed, failed, unreadable))
+    return pages
 
 
 def cleared(caller: Caller, holds: Sequence[tuple[str, int]]) -> set[int]:

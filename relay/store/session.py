@@ -4,17 +4,22 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import psycopg
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.errors import error_from_result
+from psycopg.pq import DiagnosticField, ExecStatus, Format
 
 from relay.config.model import Database
 from relay.store.connection import Connection, connect, prepare_if_direct
-from relay.store.queries import query
+from relay.store.queries import numbered, query
 from relay.store.retrying import Persistence
+
+T = TypeVar("T")
 
 
 class Session:
@@ -38,9 +43,11 @@ class Session:
         _watchdog.watch(self)
 
     def call(self, name: str, /, **parameters: object) -> list[Any]:
-        if self._persistence:
-            return self._persistence(lambda: self._try(name, parameters))
-        return self._try(name, parameters)
+        return self._persist(lambda connection: self._run(connection, query(name), parameters))
+
+    def call_for_many_rows(self, name: str, /, **parameters: object) -> Callable[[], list[Any]]:
+        """Returns a function that makes the rows. It is for the thread that will use them, whose core then has them."""
+        return self._persist(lambda connection: self._run_unattended(connection, query(name), parameters))
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -55,38 +62,56 @@ class Session:
             with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
                 duplicate.shutdown(socket.SHUT_RDWR)
 
-    def _try(self, name: str, parameters: Mapping[str, object]) -> list[Any]:
+    def _persist(self, run: Callable[[Connection], T]) -> T:
+        return self._persistence(lambda: self._try(run)) if self._persistence else self._try(run)
+
+    def _try(self, run: Callable[[Connection], T]) -> T:
         self.tried_at, self._was_cut = time.monotonic(), False
         try:
-            return self._run(self._connection or self._open(), query(name), parameters)
+            connection = self._connection or self._open()
+            self._deadline = time.monotonic() + self._timeout
+            return run(connection)
         except psycopg.Error:
             self.close()
             if self._was_cut:
                 raise psycopg.OperationalError(f"the server gave no answer in {self._timeout:g} s") from None
             raise
+        finally:
+            self._deadline = None
 
     def _open(self) -> Connection:
         connection = self._connection = connect(self._database)
-        self._is_read_committed = True
-        self._is_read_committed = self._run(connection, query("isolation"), {}) == [("read committed",)]
-        prepare_if_direct(connection, self._run(connection, query("backend_pid"), {})[0][0])
+        self._deadline = time.monotonic() + self._timeout
+        self._is_read_committed = connection.execute(query("isolation")).fetchall() == [("read committed",)]
+        prepare_if_direct(connection, connection.execute(query("backend_pid")).fetchall()[0][0])
         if self._is_bulky:
-            self._run(connection, query("make_room"), {})
+            connection.execute(query("make_room"))
         return connection
 
     def _run(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> list[Any]:
-        self._deadline = time.monotonic() + self._timeout
-        try:
-            if self._is_read_committed:
-                return connection.execute(sql, parameters, binary=True).fetchall()
-            # A stricter default would stop the functions from seeing new rows, and could abort applications.
-            with connection.pipeline():
-                connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-                cursor = connection.execute(sql, parameters, binary=True)
-                connection.execute("COMMIT")
-            return cursor.fetchall()
-        finally:
-            self._deadline = None
+        if self._is_read_committed:
+            return connection.execute(sql, parameters, binary=True).fetchall()
+        # A stricter default would stop the functions from seeing new rows, and could abort applications.
+        with connection.pipeline():
+            connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            cursor = connection.execute(sql, parameters, binary=True)
+            connection.execute("COMMIT")
+        return cursor.fetchall()
+
+    def _run_unattended(
+        self, connection: Connection, sql: str, parameters: Mapping[str, object]
+    ) -> Callable[[], list[Any]]:
+        """libpq takes in the whole answer by itself. psycopg's own loop needs the interpreter after every 16 KiB."""
+        if not self._is_read_committed:
+            return self._run(connection, sql, parameters).copy
+        (text, names), transformer = numbered(sql), Transformer(connection)
+        values = transformer.dump_sequence([parameters[name] for name in names], [PyFormat.TEXT] * len(names))
+        result = connection.pgconn.exec_params(text.encode(), values, result_format=Format.BINARY)
+        if result.status != ExecStatus.TUPLES_OK:
+            has_code = result.error_field(DiagnosticField.SQLSTATE)
+            raise error_from_result(result) if has_code else psycopg.OperationalError(result.get_error_message())
+        transformer.set_pgresult(result)
+        return lambda: transformer.load_rows(0, result.ntuples, tuple)
 
 
 class _Watchdog:

@@ -22,6 +22,20 @@ from stack import tools
 from stack.process import Server, accepts, free_port, wait_for
 
 _QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m")
+_QUOTA = """
+import java.util.*;
+import org.apache.kafka.common.quota.*;
+
+class Quota {
+    public static void main(String[] given) throws Exception {
+        var client = new ClientQuotaEntity(Map.of("client-id", given[1]));
+        var rate = new ClientQuotaAlteration.Op("producer_byte_rate", Double.valueOf(given[2]));
+        try (var admin = org.apache.kafka.clients.admin.Admin.create(Map.of("bootstrap.servers", given[0]))) {
+            admin.alterClientQuotas(List.of(new ClientQuotaAlteration(client, List.of(rate)))).all().get();
+        }
+    }
+}
+"""
 
 
 def java_command(classpath: str, options: Sequence[str], *arguments: object) -> list[object]:
@@ -172,6 +186,11 @@ class Kafka:
         entry = ConfigEntry(setting, str(value), incremental_operation=AlterConfigOpType.SET)
         resource = ConfigResource(ResourceType.TOPIC, name, incremental_configs=[entry])
         self.admin.incremental_alter_configs([resource])[resource].result()
+
+    def set_producer_quota(self, client_id: str, bytes_a_second: int) -> None:
+        """Through Java's client: librdkafka has no call for it."""
+        (source := self.brokers[0].folder / "Quota.java").write_text(_QUOTA)
+        tools.run(*java_command("kafka", _QUICK_START, source, self.bootstrap, client_id, bytes_a_second))
 
     def ends(self, *topics: str) -> dict[tuple[str, int], int]:
         """The offset after the last record of each partition."""

@@ -58,10 +58,12 @@ class Postgres(Server):
     def url(self, database: str = "postgres", user: str = "postgres") -> str:
         return f"postgresql://{user}@127.0.0.1:{self.port}/{database}"
 
-    def create_database(self, name: str = "", migrated: bool = True, template: str = "template0") -> str:
+    def create_database(
+        self, name: str = "", migrated: bool = True, template: str = "template0", encoding: str = "UTF8"
+    ) -> str:
         """Returns its URL."""
         name = name or f"db_{uuid4().hex[:10]}"
-        sql(self.url(), f"CREATE DATABASE {name} TEMPLATE {template}")
+        sql(self.url(), f"CREATE DATABASE {name} TEMPLATE {template} ENCODING '{encoding}'")
         if migrated:
             with psycopg.connect(self.url(name), autocommit=True) as connection:
                 schema.migrate(connection)

@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that can delay, cut or silence its connections."""
+"""A TCP proxy on loopback that can delay, slow down, cut or silence its connections."""
 
 import asyncio
 import sys
@@ -13,6 +13,8 @@ class Proxy:
     def __init__(self, target: int, port: int = 0, round_trip: float = 0) -> None:
         self.port = port or free_port()
         self.refusing = False
+        self.bytes_a_second: float | None = None  # of one link that all connections share, first come, first served
+        self._link_free_at = 0.0
         self._target, self._delay = target, round_trip / 2
         self._loop = asyncio.new_event_loop()
         self._open: set[asyncio.StreamWriter] = set()
@@ -45,6 +47,12 @@ class Proxy:
                 await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
         writer.close()
 
+    def _crossed_at(self, size: int) -> float:
+        if self.bytes_a_second is None:
+            return self._loop.time()
+        self._link_free_at = max(self._link_free_at, self._loop.time()) + size / self.bytes_a_second
+        return self._link_free_at
+
     async def _copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._open.add(writer)
         line: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(256)
@@ -62,7 +70,7 @@ class Proxy:
         delivering = asyncio.create_task(deliver())
         with suppress(OSError):
             while data := await reader.read(2**20):
-                await line.put((self._loop.time() + self._delay, data))
+                await line.put((self._crossed_at(len(data)) + self._delay, data))
         await line.put((0, b""))
         await delivering
         self._open.discard(writer)

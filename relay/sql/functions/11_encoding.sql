@@ -18,10 +18,6 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.is_readable(value text) RETURNS boolean LANGUAGE sql STABLE
 RETURN relay.is_utf8() OR value IS NULL OR relay.to_utf8(value) IS NOT NULL;
 
--- The text's bytes in UTF-8, or null.
-CREATE OR REPLACE FUNCTION relay.readable_bytes(value text) RETURNS bytea LANGUAGE sql STABLE
-RETURN CASE WHEN relay.is_utf8() THEN textsend(value) ELSE relay.to_utf8(value) END;
-
 -- For showing: unreadable text gets a question mark for each character outside ASCII.
 CREATE OR REPLACE FUNCTION relay.legible(value text) RETURNS text LANGUAGE sql STABLE
 RETURN CASE WHEN relay.is_readable(value) THEN value ELSE regexp_replace(value, '[^[:ascii:]]', '?', 'g') END;

@@ -22,8 +22,8 @@ BEGIN
     RETURN lowest;
 END $$;
 
--- Moves rows of one queue, which the caller has locked, into history. The messages numbered `stuck`, which another
--- transaction has locked, are copied. Even when none are kept, a count stays for a minute, for the rate in status.
+-- Moves rows of one queue into history. The messages numbered `stuck`, whose rows another transaction has locked,
+-- are only copied. Even when none are kept, a count stays for a minute, for the rate in status.
 CREATE OR REPLACE FUNCTION relay.archive(
     queue text, rows tid[], keep interval, delivered_at timestamptz DEFAULT clock_timestamp(), stuck bigint[] DEFAULT '{}'
 ) RETURNS void LANGUAGE plpgsql AS $$

@@ -48,102 +48,67 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.drop_if_frozen() RETURNS text LANGUAGE sql
 RETURN set_config('tcp_user_timeout', '5000', true);
 
--- How many of the first sizes fit in the budget, and their sum. One always does.
-CREATE OR REPLACE FUNCTION relay.fit(sizes integer[], budget bigint, OUT count integer, OUT bytes bigint)
-LANGUAGE plpgsql IMMUTABLE AS $$
-BEGIN
-    SELECT greatest(count(*), 1), coalesce(max(total), sizes[1]) INTO count, bytes
-    FROM (SELECT sum(size) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM unnest(sizes) size) running
-    WHERE total <= budget;
-END $$;
+-- The outbox as a relay is given it. Text that has no form in UTF-8 is left out.
+CREATE OR REPLACE VIEW relay.fetchable AS
+SELECT queue, xid, due_at, key AS stored_key,
+       seq, CASE WHEN relay.is_readable(key) THEN key END AS key,
+       CASE WHEN relay.is_utf8() OR relay.is_readable(payload::text) THEN payload END AS payload, payload_bytes, id,
+       CASE WHEN relay.is_utf8() OR relay.is_readable(headers::text) THEN headers END AS headers, size, created_at,
+       (due_at IS NOT NULL)::integer + 2 * (NOT relay.is_utf8() AND relay.encoding_problem(o) IS NOT NULL)::integer AS flags
+FROM relay.outbox o WHERE stage = 'push';
 
--- The rows at these addresses as a page. PostgreSQL inlines it, so the payloads are not copied once more.
-CREATE OR REPLACE FUNCTION relay.read_page(queue text, reached bigint, rows tid[]) RETURNS SETOF relay.page
-LANGUAGE sql STABLE
-BEGIN ATOMIC
-    SELECT read_page.queue, reached, false,
-           array_agg(o.seq) FILTER (WHERE o.due_at IS NOT NULL),
-           array_agg(o.seq) FILTER (WHERE NOT relay.is_utf8() AND relay.encoding_problem(o) IS NOT NULL),
-           array_agg(o.seq), array_agg(relay.readable_bytes(o.key)),
-           array_agg(coalesce(
-               o.payload_bytes, CASE WHEN relay.is_utf8() THEN json_send(o.payload) ELSE relay.to_utf8(o.payload::text) END)),
-           textsend(string_agg(o.id::text, ' ')), array_agg(relay.readable_bytes(o.headers::text)),
-           array_agg(o.size), array_agg(date_part('epoch', o.created_at)),
-           NULL::text, NULL::bigint, NULL::bigint, NULL::bigint, NULL::integer
-    FROM relay.outbox o WHERE o.ctid = ANY (rows);
-END;
-
--- Chooses a queue's next page from the numbers `first` to `last`: messages in these lanes that the relay has not met,
--- and that are neither delivered nor of a held key. Plan: one range of the primary key.
-CREATE OR REPLACE FUNCTION relay.choose_page(
-    queue text, lanes bigint, held text[], cursor bigint, last_snapshot pg_snapshot, first bigint, last bigint,
-    most integer, budget bigint, OUT rows tid[], OUT bytes bigint, OUT reached bigint
+-- How far one page may reach from the number `first`, and the numbers on the way that are under receipts. The range is
+-- short where many of its rows may be passed by, so that no one fetch takes long. Plan: the receipts' primary key.
+CREATE OR REPLACE FUNCTION relay.page_range(
+    queue text, first bigint, cursor bigint, has_held_keys boolean, INOUT last bigint, OUT delivered int8multirange
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    -- A range is short where many of its rows may be passed by, so that no one fetch takes long.
+    plain_range CONSTANT bigint := 2000000;
     range_past_held_keys CONSTANT bigint := 100000;
     range_past_receipts CONSTANT bigint := 20000;
-    plain_range CONSTANT bigint := 2000000;
-    delivered int8multirange;
-    seqs bigint[];
-    sizes integer[];
-    fitting integer;
 BEGIN
-    last := least(last, greatest(first, cursor) + CASE WHEN held = '{}' THEN plain_range ELSE range_past_held_keys END);
-    IF EXISTS (SELECT FROM relay.receipts r WHERE r.queue = choose_page.queue AND r.last_seq >= first) THEN
+    last := least(last, greatest(first, cursor) + CASE WHEN has_held_keys THEN range_past_held_keys ELSE plain_range END);
+    IF EXISTS (SELECT FROM relay.receipts r WHERE r.queue = page_range.queue AND r.last_seq >= first) THEN
         last := least(last, first + range_past_receipts);
         SELECT range_agg(part) INTO delivered FROM relay.receipts r, unnest(r.seqs) part
-        WHERE r.queue = choose_page.queue AND r.last_seq BETWEEN first AND last + 65535 AND r.first_seq <= last;
-    END IF;
-
-    SELECT array_agg(ctid), array_agg(seq), array_agg(size), coalesce(sum(size), 0) INTO rows, seqs, sizes, bytes
-    FROM (
-        SELECT o.ctid, o.seq, o.size FROM relay.outbox o
-        WHERE o.queue = choose_page.queue AND o.stage = 'push' AND o.seq BETWEEN first AND last
-          AND (o.seq > cursor OR NOT pg_visible_in_snapshot(o.xid, last_snapshot))
-          AND relay.in_lanes(o.key, o.seq, lanes)
-          AND (o.due_at IS NULL OR o.key IS NOT NULL)  -- one that has failed is read only for the key that it holds
-          AND (cardinality(held) = 0 OR (o.key IN (SELECT unnest(held))) IS NOT TRUE)
-          AND (o.seq <@ delivered) IS NOT TRUE
-        ORDER BY o.seq LIMIT most) found;
-    reached := CASE WHEN cardinality(seqs) = most THEN seqs[most] ELSE last END;
-    IF bytes > budget THEN
-        SELECT * INTO fitting, bytes FROM relay.fit(sizes, budget);
-        rows := rows[:fitting];
-        reached := seqs[fitting];
+        WHERE r.queue = page_range.queue AND r.last_seq BETWEEN first AND last + 65535 AND r.first_seq <= last;
     END IF;
 END $$;
 
--- A page for each of the queues that has something new, in the order given, until it has `most` messages or `budget`
--- bytes; then a row that describes the snapshot. `held` has each queue's held keys. STABLE, so all of it sees one
--- snapshot. It returns nothing if what the relay remembers no longer holds: it has lost its membership, or the
--- sequence has fallen behind the stored numbers.
+-- The next messages of each queue, in the order given, until it has `most` or has used its `budget` of bytes: those in
+-- the relay's lanes that it has not met, and that are neither delivered nor of a key that is `held`. The summary says
+-- which rows are whose page, and describes the snapshot; the function is STABLE, so there is only one.
+-- It is missing if what the relay remembers no longer holds: it has lost its membership, or the sequence has fallen
+-- behind the stored numbers. Plan: one range of the primary key for each queue.
 CREATE OR REPLACE FUNCTION relay.fetch(
     me uuid, queues text[], cursors bigint[], lanes bigint[], held jsonb, most integer, budget bigint,
     last_snapshot pg_snapshot, open_xids xid8[], bounds bigint[], young_bound bigint
-) RETURNS SETOF relay.page LANGUAGE plpgsql STABLE AS $$
+) RETURNS SETOF relay.fetched LANGUAGE plpgsql STABLE AS $$
 DECLARE
     -- In this order: a transaction that gets an id from next_xid on can only take numbers above last_seq.
     last_seq bigint := relay.last_seq();
     next_xid bigint := relay.next_xid();
     late_bound bigint := relay.late_bound(last_snapshot, open_xids, bounds, young_bound);
     guard text := relay.drop_if_frozen();
-    fewest_to_size CONSTANT integer := 100;
+    visited integer := cardinality(queues);
+    pages jsonb[] := '{}';
+    count integer := 0;
     active record;
-    chosen record;
-    closed relay.page;
-    summary relay.page;
+    held_keys text[];
+    last bigint;
+    delivered int8multirange;
+    message relay.fetched;
+    ending relay.fetched;
 BEGIN
     IF NOT relay.is_member(me) THEN
         RETURN;
     END IF;
-    summary.visited := cardinality(queues);
     FOR active IN
-        SELECT q.*, first.seq AS first, first.size AS first_size, EXISTS (
+        SELECT q.*, first.seq AS first, EXISTS (
             SELECT FROM relay.outbox o WHERE o.queue = q.name AND o.stage = 'push' AND o.seq > last_seq OFFSET 0
         ) AS is_misnumbered
         FROM unnest(queues, cursors, lanes) WITH ORDINALITY q (name, cursor, lanes, place), LATERAL (
-            SELECT o.seq, o.size FROM relay.outbox o
+            SELECT o.seq FROM relay.outbox o
             WHERE o.queue = q.name AND o.stage = 'push' AND o.seq > least(q.cursor, late_bound)
               AND (o.seq > q.cursor OR NOT pg_visible_in_snapshot(o.xid, last_snapshot))
             ORDER BY o.seq LIMIT 1) first
@@ -151,25 +116,38 @@ BEGIN
         IF active.is_misnumbered THEN
             RETURN;
         ELSIF relay.is_closed(active.name) THEN
-            SELECT active.name, active.first - 1, true INTO closed.queue, closed.reached, closed.is_closed;
-            RETURN NEXT closed;
+            pages := array_append(pages, jsonb_build_object(
+                'queue', active.name, 'end', count, 'reached', active.first - 1, 'is_closed', true));
             CONTINUE;
         END IF;
-        chosen := relay.choose_page(
-            active.name, active.lanes, ARRAY(SELECT jsonb_array_elements_text(held -> active.name)), active.cursor,
-            last_snapshot, active.first, last_seq,
-            least(most, greatest(budget / (active.first_size + 1), fewest_to_size))::integer, budget);
-        RETURN QUERY SELECT * FROM relay.read_page(active.name, chosen.reached, chosen.rows);
-        most := most - coalesce(cardinality(chosen.rows), 0);
-        budget := budget - chosen.bytes;
-        IF most <= 0 OR budget <= 0 THEN
-            summary.visited := active.place;
+        held_keys := ARRAY(SELECT jsonb_array_elements_text(held -> active.name));
+        SELECT * INTO last, delivered FROM relay.page_range(active.name, active.first, active.cursor, held_keys <> '{}', last_seq);
+        FOR message IN
+            SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.flags, NULL::jsonb
+            FROM relay.fetchable f
+            WHERE f.queue = active.name AND f.seq BETWEEN active.first AND last
+              AND (f.seq > active.cursor OR NOT pg_visible_in_snapshot(f.xid, last_snapshot))
+              AND relay.in_lanes(f.stored_key, f.seq, active.lanes)
+              AND (f.due_at IS NULL OR f.key IS NOT NULL)  -- one that has failed is read only for the key that it holds
+              AND (cardinality(held_keys) = 0 OR (f.key IN (SELECT unnest(held_keys))) IS NOT TRUE)
+              AND (f.seq <@ delivered) IS NOT TRUE
+            ORDER BY f.seq
+        LOOP
+            RETURN NEXT message;
+            count := count + 1;
+            budget := budget - message.size;
+            EXIT WHEN count >= most OR budget <= 0;
+        END LOOP;
+        pages := array_append(pages, jsonb_build_object(
+            'queue', active.name, 'end', count, 'reached', CASE WHEN count >= most OR budget <= 0 THEN message.seq ELSE last END));
+        IF count >= most OR budget <= 0 THEN
+            visited := active.place;
             EXIT;
         END IF;
     END LOOP;
-    SELECT pg_current_snapshot(), last_seq, next_xid, late_bound
-    INTO summary.snapshot, summary.last_seq, summary.next_xid, summary.late_bound;
-    RETURN NEXT summary;
+    ending.summary := jsonb_build_object('pages', pages, 'visited', visited, 'snapshot', jsonb_build_object(
+        'text', pg_current_snapshot()::text, 'last_seq', last_seq, 'next_xid', next_xid, 'late_bound', late_bound));
+    RETURN NEXT ending;
 END $$;
 
 -- Waits until a transaction that may hold a message has ended, or the timeout, and then fetches with a new snapshot.
@@ -177,7 +155,7 @@ CREATE OR REPLACE FUNCTION relay.wait_and_fetch(
     quiet float8, timeout float8,
     me uuid, queues text[], cursors bigint[], lanes bigint[], held jsonb, most integer, budget bigint,
     last_snapshot pg_snapshot, open_xids xid8[], bounds bigint[], young_bound bigint
-) RETURNS SETOF relay.page LANGUAGE plpgsql AS $$
+) RETURNS SETOF relay.fetched LANGUAGE plpgsql AS $$
 DECLARE
     started timestamptz := clock_timestamp();
     waited float8 := 0;
@@ -193,30 +171,42 @@ BEGIN
         me, queues, cursors, lanes, held, most, budget, last_snapshot, open_xids, bounds, young_bound);
 END $$;
 
--- Failed messages whose retry is due, up to `most` of each queue. Each was the first of its key when it failed, so
--- it can go at any time. Plan: outbox_due.
+-- Failed messages whose retry is due, up to `most` of each queue, and a summary as for relay.fetch(). Each was the
+-- first of its key when it failed, so it can go at any time. Plan: outbox_due.
 CREATE OR REPLACE FUNCTION relay.fetch_retries(queues text[], lanes bigint[], most integer, budget bigint)
-RETURNS SETOF relay.page LANGUAGE plpgsql STABLE AS $$
+RETURNS SETOF relay.fetched LANGUAGE plpgsql STABLE AS $$
 DECLARE
     guard text := relay.drop_if_frozen();
+    pages jsonb[] := '{}';
+    count integer := 0;
     due record;
-    fitting record;
+    number bigint;
+    message relay.fetched;
+    ending relay.fetched;
 BEGIN
     FOR due IN
-        SELECT q.name, found.* FROM unnest(queues, lanes) q (name, lanes), LATERAL (
-            SELECT array_agg(address) AS rows, array_agg(size) AS sizes FROM (
-                SELECT o.address, o.size FROM relay.undelivered o
+        SELECT q.name, found.seqs FROM unnest(queues, lanes) q (name, lanes), LATERAL (
+            SELECT array_agg(seq) AS seqs FROM (
+                SELECT o.seq FROM relay.undelivered o
                 WHERE o.queue = q.name AND o.stage = 'push' AND o.due_at <= statement_timestamp()
                   AND relay.in_lanes(o.key, o.seq, q.lanes)
                 ORDER BY o.due_at, o.seq LIMIT most) oldest) found
-        WHERE found.rows IS NOT NULL
+        WHERE found.seqs IS NOT NULL
     LOOP
         CONTINUE WHEN relay.is_closed(due.name);
-        fitting := relay.fit(due.sizes, budget);
-        RETURN QUERY SELECT * FROM relay.read_page(due.name, NULL, due.rows[:fitting.count]);
-        budget := budget - fitting.bytes;
+        FOREACH number IN ARRAY due.seqs LOOP
+            SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.flags, NULL::jsonb
+            INTO message FROM relay.fetchable f WHERE f.queue = due.name AND f.seq = number;
+            RETURN NEXT message;
+            count := count + 1;
+            budget := budget - message.size;
+            EXIT WHEN budget <= 0;
+        END LOOP;
+        pages := array_append(pages, jsonb_build_object('queue', due.name, 'end', count));
         EXIT WHEN budget <= 0;
     END LOOP;
+    ending.summary := jsonb_build_object('pages', pages);
+    RETURN NEXT ending;
 END $$;
 
 -- Of these messages, those that no longer wait as failed: delivered, deleted, dead or moved. Plan: the primary key.

@@ -25,16 +25,19 @@ CREATE OR REPLACE FUNCTION relay.archive_receipt(r relay.receipts) RETURNS void 
 DECLARE
     guard text := relay.set_archiving(true);
     stuck bigint[] := '{}';
+    -- Nearly always nobody else has touched the rows, which saves a pass to lock them.
     rows tid[] := ARRAY(
         SELECT o.ctid FROM relay.outbox o
         WHERE o.queue = r.queue AND o.stage = 'push' AND o.seq BETWEEN r.first_seq AND r.last_seq AND o.seq <@ r.seqs
-        FOR UPDATE SKIP LOCKED);
+          AND o.xmax = 0);
 BEGIN
     IF cardinality(rows) < r.count THEN
-        stuck := ARRAY(
-            SELECT o.seq FROM relay.outbox o
+        SELECT array_agg(free) FILTER (WHERE free IS NOT NULL), coalesce(array_agg(seq) FILTER (WHERE free IS NULL), '{}')
+        INTO rows, stuck FROM (
+            SELECT o.seq, (SELECT ctid FROM relay.outbox WHERE ctid = o.ctid FOR UPDATE SKIP LOCKED) AS free
+            FROM relay.outbox o
             WHERE o.queue = r.queue AND o.stage = 'push' AND o.seq BETWEEN r.first_seq AND r.last_seq AND o.seq <@ r.seqs
-              AND o.ctid NOT IN (SELECT unnest(rows)));
+            OFFSET 0) found;
     END IF;
     IF r.is_in_history THEN
         DELETE FROM relay.outbox WHERE ctid = ANY (rows);

@@ -47,7 +47,9 @@ BEGIN
     FROM (SELECT o.id, o.xmax AS locker FROM relay.outbox o
           WHERE o.queue = locked_overdue.queue AND o.stage = 'scheduled' AND o.due_at < statement_timestamp() - interval '2 s'
           ORDER BY o.due_at, o.seq LIMIT 1) first
-    WHERE first.locker <> 0;
+    -- age() turns the row's 32 bits into a whole transaction id. A lock that several share has no such id.
+    WHERE CASE WHEN age(first.locker) BETWEEN 0 AND relay.next_xid() - 3
+               THEN pg_xact_status((relay.next_xid() - age(first.locker))::text::xid8) = 'in progress' END;
 END $$;
 
 -- What is wrong with one queue, given its row of relay.queue_figures(). With no relay running, status says that instead.

@@ -39,16 +39,9 @@ ALTER TABLE relay.relays
     ADD troubles jsonb NOT NULL DEFAULT '[]';
 ALTER TABLE relay.leases RENAME TO lanes;
 
--- A row of what relay.fetch() and relay.fetch_retries() return.
-CREATE TYPE relay.page AS (
-    queue text,
-    reached bigint,  -- the scan has covered the queue up to this number
-    is_closed boolean,  -- paused, or a pull queue
-    failed bigint[],  -- those of the messages that have failed before
-    unreadable bigint[],  -- those that cannot be given in UTF-8
-    -- The messages, a column an array, in no order.
-    seqs bigint[], keys bytea[], "values" bytea[], ids bytea, headers bytea[], sizes integer[], created float8[],
-    -- Only in the last row of a fetch, which has none of the above: the state of the database that it read.
-    snapshot text, last_seq bigint, next_xid bigint, late_bound bigint,
-    visited integer  -- how many of the queues it got to
+-- A row of what relay.fetch() and relay.fetch_retries() return: a message, or in the last row only a summary.
+CREATE TYPE relay.fetched AS (
+    seq bigint, key text, payload json, payload_bytes bytea, id uuid, headers jsonb, size integer, created_at timestamptz,
+    flags integer,  -- the sum of 1 if it has failed before, and 2 if it cannot be given in UTF-8
+    summary jsonb
 );

@@ -26,18 +26,25 @@ SELECT relay.last_seq()
 SELECT * FROM relay.remaining(%(queues)s::text[], %(last)s)
 
 -- name: wait_and_fetch
-SELECT * FROM relay.wait_and_fetch(
+-- The payload is expanded only here, on its way out, so the function never holds a copy of it.
+SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
+       date_part('epoch', created_at), flags, summary
+FROM relay.wait_and_fetch(
     %(quiet)s, %(timeout)s,
     %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(held)s::jsonb, %(most)s, %(budget)s,
     %(last_snapshot)s, %(open_xids)s, %(bounds)s, %(young_bound)s)
 
 -- name: fetch
-SELECT * FROM relay.fetch(
+SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
+       date_part('epoch', created_at), flags, summary
+FROM relay.fetch(
     %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(held)s::jsonb, %(most)s, %(budget)s,
     %(last_snapshot)s, %(open_xids)s, %(bounds)s, %(young_bound)s)
 
 -- name: fetch_retries
-SELECT * FROM relay.fetch_retries(%(queues)s::text[], %(lanes)s::bigint[], %(most)s, %(budget)s)
+SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
+       date_part('epoch', created_at), flags, summary
+FROM relay.fetch_retries(%(queues)s::text[], %(lanes)s::bigint[], %(most)s, %(budget)s)
 
 -- name: cleared
 SELECT relay.cleared(%(queues)s::text[], %(seqs)s::bigint[])

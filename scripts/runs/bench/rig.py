@@ -135,7 +135,7 @@ class OutboxRelay(Contender):
         return Relay(url, bootstrap, {"queue": "*", **self.route}, **self.settings)  # type: ignore[arg-type]
 
     def is_finished(self, url: str) -> bool:
-        return not sql(url, "SELECT FROM relay.receipts LIMIT 1")
+        return not sql(url, "SELECT 1 FROM relay.receipts LIMIT 1")
 
 
 @dataclass

@@ -20,14 +20,14 @@ from stack.process import exit_on_sigterm, wait_for
 from stack.proxy import Proxy
 
 _WRITERS = 8
-_SECONDS_A_FAULT = 2.5
+_SECONDS_A_FAULT = 1.8
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="fixes the writes and the faults, though not their timing")
     parser.add_argument("--messages", type=int, default=1_250_000, help="to attempt; about a sixth are rolled back")
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=280)
     options = parser.parse_args()
     exit_on_sigterm()
     logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of each rollback that a fault cuts short
@@ -59,11 +59,11 @@ def main() -> int:
                 return True if len(writes) < options.messages else None
             return bool(len(writes) < rate * (time.monotonic() - began))
 
-        threads, over = stack.enter_context(ThreadPoolExecutor(_WRITERS + 2)), Event()
+        threads, over = stack.enter_context(ThreadPoolExecutor(_WRITERS + 3)), Event()
         stack.callback(over.set)  # after an error or Ctrl-C, no fault may restart a server that has been closed
         nemeses = [
             threads.submit(faults.inflict, kinds, Random(f"{options.seed} faults {n}"), tally, options.faults, over)
-            for n, kinds in enumerate(faults.plan(postgres, kafka, relays, to_postgres, to_kafka))
+            for n, kinds in enumerate(faults.plan(url, postgres, kafka, relays, to_postgres, to_kafka))
         ]
         writers = [Writer(url, Random(f"{options.seed} writer {n}"), writes) for n in range(_WRITERS)]
         for run in as_completed([*nemeses, *[threads.submit(writer.run, may_write) for writer in writers]]):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from random import Random
 from threading import Event
 
+import psycopg
 from confluent_kafka import ElectionType, KafkaException
 
 from runs.chaos.writers import LARGE, QUEUES
@@ -49,8 +50,28 @@ def _cut(proxies: Sequence[Proxy]) -> Fault:
     return fault
 
 
+def _lock_rows(url: str) -> Fault:
+    """An application that keeps locking some of the outbox's rows, as they come, and then lets them all go."""
+
+    def fault(random: Random) -> None:
+        mode, until = random.choice(("UPDATE", "SHARE", "KEY SHARE")), time.monotonic() + random.uniform(1, 3 * LEASE)
+        lock = f"SELECT FROM relay.outbox WHERE seq %% %s = 0 FOR {mode} SKIP LOCKED"
+        every = random.choice((1, 2, 7))
+        with suppress(psycopg.OperationalError), psycopg.connect(url, connect_timeout=3) as connection:
+            while time.monotonic() < until:
+                connection.execute(lock, [every])
+                time.sleep(0.05)
+
+    return fault
+
+
 def plan(
-    postgres: Server, kafka: Kafka, relays: Sequence[Server], to_postgres: Sequence[Proxy], to_kafka: Sequence[Proxy]
+    url: str,
+    postgres: Server,
+    kafka: Kafka,
+    relays: Sequence[Server],
+    to_postgres: Sequence[Proxy],
+    to_kafka: Sequence[Proxy],
 ) -> list[dict[str, Fault]]:
     """Lists of faults. The lists run at the same time, and each takes its faults one after another."""
 
@@ -75,6 +96,7 @@ def plan(
         | {"kill PostgreSQL": _kill([postgres]), "freeze PostgreSQL": _freeze([postgres])},
         {"kill broker": _kill(kafka.brokers), "freeze broker": _freeze(kafka.brokers), "cut from Kafka": _cut(to_kafka)}
         | {"change leaders": change_leaders, "lower size limit": lower_size_limit},
+        {"lock rows": _lock_rows(url)},
     ]
 
 
