@@ -21,6 +21,7 @@ class Kind(StrEnum):
     housekeeping = "housekeeping"
 
 
+_RANKS = {kind: place for place, kind in enumerate(Kind)}
 # With one of these a relay publishes nothing, so it leaves its share to any other that can.
 STOPS_THE_RELAY = {Kind.database_unreachable, Kind.database_busy, Kind.database_error, Kind.schema, Kind.relay_cut_off}
 # With one of these, a queue or a partition waits although nobody asked it to and no message is to blame.
@@ -34,6 +35,11 @@ class Trouble:
     kind: Kind
     summary: str
     queue: str | None = None
+
+
+def rank(trouble: Trouble) -> int:
+    """The gravest has the lowest."""
+    return _RANKS[trouble.kind]
 
 
 class Troubles:
@@ -53,4 +59,4 @@ class Troubles:
         """Without repeats, and the gravest first."""
         parts = [troubles for part, troubles in list(self._by_part.items()) if part != leaving_out]
         found = dict.fromkeys(trouble for troubles in parts for trouble in troubles)
-        return sorted(found, key=lambda trouble: list(Kind).index(trouble.kind))
+        return sorted(found, key=rank)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 
 import asyncpg
 import psycopg
@@ -26,12 +27,17 @@ from helpers import (
     wait_drained,
     wait_states,
 )
+from relay.config.model import Database
+from relay.delivery.late_commits import LateCommits
 from relay.errors import SchemaError, SecretError
 from relay.store.errors import classify
+from relay.store.reading import VALUE, Position, fetch
+from relay.store.session import Session
 from stack import tools
 from stack.kafka import Kafka
 from stack.postgres import sql
 from stack.process import free_port, wait_for
+from stack.proxy import Proxy
 
 
 @pytest.fixture
@@ -130,10 +136,13 @@ def test_status_names_a_locked_scheduled_message_a_silent_relay_and_an_unexplain
     id = one(db, "SELECT relay.send('q', '1', deliver_at => now() + '1 hour')")
     db.execute("UPDATE relay.outbox SET due_at = now() - '1 min'::interval, created_at = now() - '1 hour'::interval")
     db.execute("ALTER TABLE relay.outbox DISABLE TRIGGER admit; UPDATE relay.outbox SET deliver_at = due_at")
+    db.execute("ALTER TABLE relay.outbox ENABLE TRIGGER admit")
     join(db)
     assert problems(db) == []
+    db.execute("SELECT relay.send('q', '2'); UPDATE relay.outbox SET stage = 'dead' WHERE stage = 'push'")
     db.execute("UPDATE relay.relays SET joined_at = now() - '1 min'::interval")
     assert "q has stood still" in cli("status", url=url, code=1)
+    db.execute("DELETE FROM relay.outbox WHERE stage = 'dead'")
     app = connect()
     app.execute("SELECT FROM relay.outbox FOR UPDATE")
     [problem] = json.loads(cli("status", "--json", url=url, code=1))["problems"]
@@ -197,10 +206,9 @@ def test_bytes_that_are_not_utf8_hold_only_their_own_message(encoding, byte, new
     }
     insert = "INSERT INTO relay.outbox (queue, key, payload, headers) SELECT a, b, c::json, d::jsonb FROM (VALUES ({})) v (a, b, c, d)"
     with psycopg.connect(url, autocommit=True, client_encoding="UTF8") as db:
-        for part, values in messages.items():
-            with pytest.raises(psycopg.DataError, match=f"message's {part} has bytes that are not valid in UTF-8"):
-                db.execute(insert.format(values))
-        db.execute("ALTER TABLE relay.outbox DISABLE TRIGGER refuse_unreadable")  # as schema version 1 took them
+        with pytest.raises(psycopg.DataError, match="queue name has bytes that are not valid in UTF-8"):
+            db.execute(insert.format(messages["queue name"]))
+        db.execute("ALTER TABLE relay.outbox DISABLE TRIGGER refuse_unreadable")  # as schema version 1 took it
         db.execute("SELECT relay.create_queue('pull')")
         db.execute("""SELECT relay.send(%s, '"é"', 'k0')""", [topic])
         for values in (*messages.values(), messages["payload"].replace(topic, "pull")):
@@ -213,6 +221,7 @@ def test_bytes_that_are_not_utf8_hold_only_their_own_message(encoding, byte, new
         said = cli("status", url=url, code=1)
         assert ("Key 'k0'" in said, "not valid in UTF-8" in said, "? is unrouted" in said) == (True, True, True)
         assert '"payload": "?"' in cli("list", "--json", url=url)
+        assert "No message matches" in cli("list", "--key", "José", url=url)
         db.execute(
             "UPDATE relay.outbox SET payload = '\"mended\"' WHERE key = 'k0' AND attempts > 0 AND queue = %s", [topic]
         )
@@ -248,6 +257,40 @@ def test_a_broker_that_throttles_is_no_outage(db, start_relay):
         wait_drained(db)
         assert_complete(kafka, topic, 8000)
     assert "WARNING" not in daemon.log
+
+
+def test_a_stop_under_a_quota_leaves_no_request_that_could_land_last(db, start_relay):
+    with Kafka(settings={"quota.window.num": 2}) as kafka:
+        topic = kafka.create_topic(partitions=1)
+        kafka.set_producer_quota("outbox-relay", 100 * 1024)
+        send(db, topic, "x" * 900_000, "large")
+        daemon = start_relay(bootstrap=kafka.bootstrap)
+        wait_drained(db)
+        send(db, topic, 1, "k")
+        time.sleep(0.5)
+        assert daemon.stop(10) == 0
+        send(db, topic, 2, "k")
+        start_relay(bootstrap=kafka.bootstrap, kafka={"client.id": "free"})
+        wait_drained(db)
+        time.sleep(5)  # until the broker has read whatever the first relay left
+        assert payloads(kafka, topic)[1:] == [1, 2]
+
+
+def test_a_slow_link_to_postgres_is_no_outage(postgres, url):
+    with Proxy(postgres.port) as proxy, closing(Session(Database(url=proxy.front(url)), timeout=1)) as session:
+        fill_large = "SELECT relay.send('q', payload_bytes => repeat('x', 300000)::bytea)"
+        with psycopg.connect(url, autocommit=True) as db:
+            db.execute(fill_large)
+            me = join(db)
+        proxy.bytes_a_second = 100_000
+        fetched = fetch(session, me, [Position("q", 0, 2**60 - 1, ())], LateCommits().horizon, 1, 1, None)()
+    assert len(fetched.pages[0].rows[0][VALUE]) == 300_000
+
+
+def test_a_command_names_a_migration_that_was_left_open(connect, url):
+    migrator = connect()
+    migrator.execute("LOCK relay.migrations")
+    assert f"a migration (pid {migrator.info.backend_pid}) has" in cli("status", url=url, code=3)
 
 
 def test_a_relay_waits_for_its_schema_and_says_so(new_database, kafka, topic, start_relay, port):

@@ -140,3 +140,15 @@ def test_a_long_table_lock_does_not_pile_up_connections(connect, db, topic, star
         one(db, "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'")
         <= 2
     )
+
+
+def test_a_relay_that_cannot_fetch_gets_out_of_the_way(db, url, kafka, topic, start_relay):
+    role = f"run_{db.info.dbname}"
+    db.execute(f"CREATE ROLE {role} LOGIN; SELECT relay.grant('run', '{role}')")
+    start_relay(topic, url=url.replace("postgres@", f"{role}@"), lease="2s")
+    start_relay(topic, lease="2s")
+    wait_for(lambda: shares(db, topic) == [30, 30])
+    db.execute(f"REVOKE EXECUTE ON FUNCTION relay.fetch, relay.wait_and_fetch FROM {role}")
+    fill(db, topic, 1000)
+    wait_drained(db)
+    assert_complete(kafka, topic, 1000, duplicates=True)

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 from relay.config.model import Config
-from relay.delivery.backlog import Backlog
+from relay.delivery.buffer import Buffer
 from relay.delivery.lanes import ALL_LANES, share
 from relay.delivery.late_commits import LateCommits
 from relay.delivery.outcomes import Outcomes, cut_into_receipts
 from relay.delivery.pacing import Pace
 from relay.delivery.queues import Queues
-from relay.delivery.rounds import take_round
+from relay.delivery.rounds import hold_back, take_round
 from relay.delivery.scanning import Scanner
 from relay.failure import Cause, Failure
 from relay.kafka.topics import Topic
@@ -96,6 +96,7 @@ class Relaying(RuleBasedStateMachine):
         self.topic = Topic(leaders=(0, 0))
         self.trip, self.flights, self.gathered, self.recorded = None, [], Outcomes(), []
         self.published, self.removed = set(), set()
+        self.queues.look_up_topics(lambda _: self.topic)
         self.change_members(alone=True)
         self.fetch(1)
 
@@ -154,7 +155,7 @@ class Relaying(RuleBasedStateMachine):
     @rule()
     def send(self):
         occupied = {(parcel.topic, parcel.partition) for parcel in self.flights}
-        for parcel in take_round(self.queues.with_waiting_rows(), lambda _: self.topic, occupied, LIMIT):
+        for parcel in take_round(self.queues, lambda _: self.topic, occupied, LIMIT):
             assert parcel.bytes <= LIMIT
             assert (parcel.topic, parcel.partition) not in occupied
             self.flights.append(parcel)
@@ -169,8 +170,7 @@ class Relaying(RuleBasedStateMachine):
     def answer(self, which, answer):
         parcel = self.flights[which % len(self.flights)]
         if answer == "slow":
-            for queue, batch in parcel.parts:
-                queue.backlog.stall(batch)
+            hold_back([parcel], self.queues)
             return
         self.flights.remove(parcel)
         if answer is None:
@@ -206,10 +206,23 @@ class Relaying(RuleBasedStateMachine):
         self.topic = Topic(leaders=(0,) * partitions)
 
     def teardown(self):
-        """Once the faults stop, everything is delivered, with no sweep to help."""
+        """A bad message is found even if every flight is overdue. Once the faults stop, everything is delivered, with
+        no sweep to help."""
         self.change_members(alone=True)
         while self.db.open:
             self.end(0)
+        bad = max(self.db.waiting.keys() - self.published, default=None)
+        for _ in range(40 + 10 * len(self.db.waiting)):
+            if bad is None or self.db.waiting[bad].failed:
+                break
+            self.fetch(5)
+            self.send()
+            while self.flights:
+                self.answer(0, "slow")
+                is_bad = any(seq == bad for _, batch in self.flights[0].parts for seq, *_ in batch.rows)
+                self.answer(0, Cause.rejected if is_bad else None)
+            self.record()
+        assert bad is None or self.db.waiting[bad].failed
         for _ in range(20 + 3 * len(self.db.waiting)):
             self.fetch(5)
             self.send()
@@ -217,7 +230,7 @@ class Relaying(RuleBasedStateMachine):
                 self.answer(0, None)
             self.record()
         assert self.db.waiting == {}
-        assert not any(queue.backlog.in_hand or queue.backlog.holds for queue in self.queues.open.values())
+        assert not any(queue.buffer.in_hand or queue.buffer.holds for queue in self.queues.open.values())
 
 
 Relaying.TestCase.settings = settings(max_examples=400, stateful_step_count=60)
@@ -231,44 +244,41 @@ def test_a_database_that_went_back_is_noticed():
     assert follows == [True, False, False]
 
 
-def take(backlog):
+def take(buffer):
     taken = []
-    backlog.take(lambda batch: not taken.append(batch))
+    buffer.take(lambda batch: not taken.append(batch))
     return taken
 
 
 def test_a_retry_that_stalls_on_another_partition_lifts_no_hold_without_a_rewind():
-    backlog = Backlog(lambda key, count: 1, batch_limit=100, overhead=0)
-    backlog.follow_topic(2, offline=())
-    backlog.admit(Page("q", [row(1, None)], reached=1), last_seq=9)
-    [batch] = take(backlog)
-    backlog.fail(batch, Failure(Cause.offline, "offline"), flew_alone=True)
-    backlog.forget([1])
-    backlog.admit(Page("q", [row(2, b"k")], reached=2), last_seq=9)
-    backlog.admit_retries([row(1, None)])
-    [retry] = take(backlog)
-    backlog.stall(retry)
-    assert (batch.partition, retry.partition, backlog.cursor) == (1, 0, 0)
+    buffer = Buffer(lambda key, count: 1, batch_limit=100, overhead=0)
+    buffer.follow_topic(2, offline=())
+    buffer.admit(Page("q", [row(1, None)], reached=1), last_seq=9)
+    [batch] = take(buffer)
+    buffer.fail(batch, Failure(Cause.offline, "offline"), flew_alone=True)
+    buffer.forget([1])
+    buffer.admit(Page("q", [row(2, b"k")], reached=2), last_seq=9)
+    buffer.admit_retries([row(1, None)])
+    [retry] = take(buffer)
+    buffer.hold_back(retry)
+    assert (batch.partition, retry.partition, buffer.cursor) == (1, 0, 0)
 
 
 def test_pages_that_arrive_during_a_flight_leave_as_one_batch():
-    backlog = Backlog(lambda key, count: 0, batch_limit=3, overhead=0)
+    buffer = Buffer(lambda key, count: 0, batch_limit=3, overhead=0)
     for seq in range(1, 6):
-        backlog.admit(Page("q", [row(seq, b"k")], reached=seq), last_seq=seq)
-    assert [[each[0] for each in batch.rows] for batch in backlog.waiting[0]] == [[1, 2, 3], [4, 5]]
+        buffer.admit(Page("q", [row(seq, b"k")], reached=seq), last_seq=seq)
+    assert [[each[0] for each in batch.rows] for batch in buffer.waiting[0]] == [[1, 2, 3], [4, 5]]
 
 
-@settings(max_examples=25)
-@given(
-    st.lists(st.tuples(st.sampled_from([1, 2, 70_000]), st.sampled_from([1, 2, 300, 70_000])), min_size=1, max_size=4)
-)
+@given(st.lists(st.tuples(st.sampled_from([1, 2, 70_000]), st.sampled_from([1, 2, 300, 1000])), min_size=1, max_size=4))
 def test_receipts_hold_exactly_the_numbers_given_and_keep_to_their_limits(stretches):
     seqs = [0]
     for step, count in stretches:
         seqs += range(seqs[-1] + step, seqs[-1] + step * (count + 1), step)
     receipts = list(cut_into_receipts(seqs[::-1]))
     assert [seq for runs in receipts for first, last in runs for seq in range(first, last + 1)] == seqs
-    assert all(len(runs) <= 256 and runs[-1][1] - runs[0][0] < 65_536 for runs in receipts)
+    assert all(len(runs) <= 256 for runs in receipts)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["*", "a*", "b"]), st.booleans()), min_size=1, max_size=70))
@@ -289,4 +299,16 @@ def test_looks_grow_rarer_with_the_queues_and_a_scheduled_message_is_not_kept_wa
     assert [pace.is_search_due(now) for now in (4, 4.1)] == [False, True]
     pace.searched(10, queues=1, next_due_in=0.01)
     pace.reviewed(10, queues=1, holds=0)
-    assert round(pace.wait(10, queues=1, is_claiming=False, is_beside_a_drain=False).timeout, 6) == 0.01
+    assert round(pace.wait(10, queues=1, is_claiming=False, is_wanted_soon=False).timeout, 6) == 0.01
+
+
+def test_queues_that_share_a_partition_take_turns():
+    queues = Queues(CONFIG, ME, LIMIT)
+    for queue, first in zip(queues.open.values(), (1, 101), strict=True):
+        queue.buffer.admit(Page(queue.name, [row(seq, b"k") for seq in range(first, first + 8)]), last_seq=200)
+        queues.note_rows(queue)
+    turns = []
+    while parcels := take_round(queues, lambda _: Topic(leaders=(0,)), (), LIMIT):
+        turns += [queue.name for queue, _ in parcels[0].parts]
+        Outcomes().land(parcels[0], None, queues)
+    assert turns == ["a", "b", "a", "b"]

@@ -4,6 +4,7 @@ import json
 import time
 from datetime import timedelta
 
+import psycopg
 import pytest
 
 from helpers import (
@@ -213,3 +214,33 @@ def test_a_delivered_row_that_is_copied_back_is_delivered_again(db, kafka, topic
     wait_drained(db)
     assert (sorted(payloads(kafka, topic)), states(db), problems(db)) == ([0, 0, 0, 1], {"delivered": 4}, [])
     assert "Replayed 4" in cli("replay", "--queue", topic, "--to", "other", "--yes", url=db.info.dsn)
+
+
+def test_rows_that_are_copied_back_around_a_locked_one_get_a_receipt_of_their_own(db, connect):
+    fill(db, "q", 3)
+    db.execute("CREATE TABLE saved AS TABLE relay.outbox")
+    deliver(db)
+    connect().execute("SELECT FROM relay.outbox WHERE seq = 2 FOR UPDATE")
+    archive(db)
+    db.execute("INSERT INTO relay.outbox SELECT * FROM saved WHERE seq <> 2")
+    deliver(db)
+    assert states(db) == {"delivered": 5}
+
+
+@pytest.mark.parametrize("change", ["UPDATE relay.outbox SET payload = '9'", "DELETE FROM relay.outbox"])
+def test_a_snapshot_from_before_the_delivery_cannot_change_the_message(change, db, connect):
+    fill(db, "q", 2)
+    app = connect()
+    app.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    deliver(db, "seq = 1")
+    assert app.execute(f"{change} WHERE seq = 2").rowcount == 1
+    with pytest.raises(psycopg.errors.SerializationFailure):
+        app.execute(f"{change} WHERE seq = 1")
+
+
+def test_no_receipt_outlives_a_truncate(db):
+    fill(db, "q", 2)
+    deliver(db)
+    db.execute("TRUNCATE relay.outbox; ALTER SEQUENCE relay.seq RESTART")
+    fill(db, "q", 2)
+    assert states(db) == {"ready": 2}

@@ -62,7 +62,7 @@ def test_each_operation_reads_only_its_own_rows(db, statistics):
         f"SELECT relay.fetch_retries('{{push}}', '{{{lanes}}}', 10, 9999)",
         f"SELECT relay.record_deliveries('{me}', '{{push}}', ARRAY['{{[5,7]}}'::int8multirange], '{{3}}', '{{60}}')",
         "SELECT relay.archive_receipts(NULL, '0')",
-        f"SELECT relay.record_failures('{me}', 'push', '{{8000}}', '{{message}}', '{{rejected}}', '{{bad}}', '1s', '1s', NULL)",
+        f"SELECT relay.record_failures('{me}', '{{push}}', '{{8000}}', '{{message}}', '{{rejected}}', '{{bad}}', '1s', '1s', NULL)",
         f"SELECT relay.claim_lanes('{me}', '{{push}}', '{{1}}', '{{0}}')",
         "SELECT relay.cleared('{push}', '{7000}')",
         "SELECT relay.discover('{push}', 10)",
@@ -111,3 +111,26 @@ def test_twenty_thousand_queues_drain_and_are_then_closed(db, kafka, topic, star
     wait_drained(db)
     assert_complete(kafka, topic, 20_001)
     assert "WARNING" not in daemon.log
+
+
+def test_archived_receipts_cost_a_waiting_message_nothing(db, connect):
+    fill(db, "q", 200)
+    connect().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    db.execute(
+        "INSERT INTO relay.receipts SELECT now(), '1 s', n, n, 1, false, 'q', int8multirange(int8range(n, n + 1)) "
+        "FROM generate_series(201, 20000) n; DELETE FROM relay.receipts"
+    )
+    [plan] = one(db, "EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT count(*) FROM relay.undelivered")
+    assert plan["Plan"]["Shared Hit Blocks"] < 200 * 6
+
+
+def test_thousands_of_missing_topics_do_not_stop_a_healthy_queue(db, kafka, topic, start_relay):
+    db.execute(
+        "INSERT INTO relay.outbox (queue, payload) SELECT 'no' || n % 8000, '1' FROM generate_series(1, 24000) n"
+    )
+    start_relay()
+    for start in (0, 100, 200):
+        fill(db, topic, 100, start=start)
+        wait_drained(db, left=24_000)
+    wait_for(lambda: one(db, "SELECT count(*) FROM relay.outbox WHERE cause = 'missing_topic'") >= 8000, every=0.5)
+    assert_complete(kafka, topic, 300)

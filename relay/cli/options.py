@@ -41,6 +41,7 @@ def full_config(path: Path | None) -> Config:
 def database(path: Path | None) -> Iterator[Caller]:
     with connect(load(DatabaseConfig, path).database) as connection:
         caller = Direct(connection)
+        schema.require_unlocked(caller)
         schema.require(caller)
         yield caller
 

@@ -1,5 +1,7 @@
 """The commands that install the schema and run the daemon."""
 
+import signal
+import sys
 from enum import StrEnum
 from typing import Annotated
 
@@ -43,6 +45,7 @@ def run(
     log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
 ) -> None:
     """Publish the outbox to Kafka. SIGTERM stops it cleanly, and SIGHUP reloads the routes."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TROUBLE if once else 0))  # until the supervisor takes over
     from relay.daemon.supervisor import Supervisor
 
     logs.configure(as_json=log_format is LogFormat.json)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from uuid import UUID
 
+import psycopg
+
 from relay.daemon.chore import Chore
 from relay.delivery.pipeline import Lease
-from relay.errors import SchemaError
 from relay.store import membership, schema
+from relay.store.membership import Member
 from relay.store.retrying import Persistence
 from relay.store.session import Session
 from relay.trouble import KNOWN_TO_THE_DATABASE, STOPS_THE_RELAY, Kind
@@ -43,23 +45,26 @@ class Heartbeat:
 
     def _renew(self) -> None:
         try:
-            schema.require(self._session)
-        except SchemaError:
-            self.is_lost = True
-            return
-        # Its own trouble is over if this call works, so that is not told.
-        troubles = self._persistence.troubles.current(leaving_out=self._persistence.part)
-        kinds = {trouble.kind for trouble in troubles}
-        members = membership.renew(
-            self._session,
-            self._me,
-            self._length,
-            reaches_kafka=Kind.relay_cut_off not in kinds,
-            is_able=kinds.isdisjoint(STOPS_THE_RELAY),
-            troubles=[trouble for trouble in troubles if trouble.kind not in KNOWN_TO_THE_DATABASE][:_MOST_TROUBLES],
-        )
+            members = self.renew_for(self._session, self._length)
+        except psycopg.ProgrammingError:  # a later schema may have replaced the function
+            if schema.installed(self._session).serves_this_release:
+                raise
+            members = ()
         if any(member.id == self._me for member in members):
             # A lease counts from when it was asked for.
             self.lease = Lease(members, self._session.tried_at + self._length.total_seconds())
         else:
             self.is_lost = True
+
+    def renew_for(self, session: Session, length: timedelta) -> tuple[Member, ...]:
+        # Its own trouble is over if this call works, so that is not told.
+        troubles = self._persistence.troubles.current(leaving_out=self._persistence.part)
+        kinds = {trouble.kind for trouble in troubles}
+        return membership.renew(
+            session,
+            self._me,
+            length,
+            reaches_kafka=Kind.relay_cut_off not in kinds,
+            is_able=kinds.isdisjoint(STOPS_THE_RELAY),
+            troubles=[trouble for trouble in troubles if trouble.kind not in KNOWN_TO_THE_DATABASE][:_MOST_TROUBLES],
+        )

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from uuid import UUID, uuid4
 
@@ -29,7 +30,7 @@ from relay.trouble import Kind, Trouble, Troubles
 
 _HUNG_AFTER = 60  # longer than any one wait for PostgreSQL or Kafka
 _TAKE_OVER_MARGIN = 3  # beyond the lease, for --once to take over from a dead relay
-_ARCHIVE_AT_A_STOP = 1
+_FINISH_FLIGHTS, _ARCHIVE_AT_A_STOP = 4, 1
 _GAP_BEFORE_REJOINING = 0.1
 _EXPLAINS_NO_LEASE = {Kind.database_unreachable, Kind.database_busy, Kind.database_error, Kind.schema}
 
@@ -44,7 +45,7 @@ class Service:
         self._wake = threading.Event()
         self._troubles = Troubles()
         self._running: tuple[Pipeline, Heartbeat] | None = None
-        self._stepped_at = math.inf
+        self._stepped_at = self._flights_deadline = self._unable_since = math.inf
 
     def run(self, is_first: bool) -> bool:
         """Until `stop`, or with --once until what is due has gone. False if that leaves some behind.
@@ -67,7 +68,10 @@ class Service:
                 raise
         return not self._is_once
 
-    def stop(self) -> None:
+    def stop(self, is_in_a_hurry: bool = True) -> None:
+        """In a hurry, flights get only a few seconds to land."""
+        if is_in_a_hurry:
+            self._flights_deadline = time.monotonic() + _FINISH_FLIGHTS
         self._stopping.set()
         self._wake.set()
 
@@ -136,33 +140,54 @@ class Service:
             pipeline.close()
             heartbeat.chore.stop()
             maintenance.chore.stop()
-            self._leave(me, is_tidying=not (pipeline.is_lost or heartbeat.is_lost))
+            self._leave(me, pipeline, heartbeat)
 
     def _deliver(self, pipeline: Pipeline, heartbeat: Heartbeat, maintenance: Maintenance) -> dict[str, int] | None:
         """Returns what --once has left undelivered, if that is what ended it."""
-        with closing(Session(self._config.database)) as session:
+        with closing(
+            Session(self._config.database, self._persistence("once", self._troubles, self._stopping))
+        ) as session:
             once = Once(pipeline, session, self._patience) if self._is_once else None
             while not self._stopping.is_set():
                 self._stepped_at = time.monotonic()
                 heartbeat.chore.check()
                 maintenance.chore.check()
                 pipeline.step()
-                if pipeline.is_lost or heartbeat.is_lost:
-                    logs.trouble("membership.lost")
+                if pipeline.is_lost or heartbeat.is_lost or self._is_in_the_way(pipeline, heartbeat):
+                    logs.trouble("relay.rejoining")
                     return None
                 if once and once.is_over():
-                    pipeline.finish()
+                    pipeline.finish(lambda: time.monotonic() if once.remaining else self._flights_deadline)
                     return once.remaining
-        pipeline.finish()
+        self._stepped_at = math.inf
+        pipeline.finish(lambda: self._flights_deadline)
         return None
 
-    def _leave(self, me: UUID, is_tidying: bool) -> None:
+    def _is_in_the_way(self, pipeline: Pipeline, heartbeat: Heartbeat) -> bool:
+        """Lanes are handed over by the pipeline's own queries. If those have failed for a whole lease while the
+        heartbeat works, only leaving frees them for a relay that is able."""
+        kinds, now = {trouble.kind for trouble in self._troubles.current()} & _EXPLAINS_NO_LEASE, time.monotonic()
+        self._unable_since = min(self._unable_since, now) if kinds and now < heartbeat.lease.valid_until else math.inf
+        if now < self._unable_since + self._config.lease.total_seconds():
+            return False
+        # Leaving repeats what is unrecorded, and would do so again and again if no relay could record it.
+        is_cheap = pipeline.recorder.is_done or kinds == {Kind.database_unreachable}
+        holds_lanes = any(queue.lanes.held for queue in pipeline.queues.open.values())
+        return is_cheap and holds_lanes and any(member.is_able for member in heartbeat.lease.members)
+
+    def _leave(self, me: UUID, pipeline: Pipeline, heartbeat: Heartbeat) -> None:
         """If the database is away, the lease runs out instead, and the next relay archives."""
         with suppress(*DATABASE_ERRORS), closing(Session(self._config.database)) as session:
-            membership.leave(session, me)
-            if is_tidying:
-                is_in_a_hurry = self._stopping.is_set()
-                archive_all(session, until=time.monotonic() + _ARCHIVE_AT_A_STOP if is_in_a_hurry else math.inf)
+            if seconds := pipeline.unanswered_for:
+                # Whoever took the lanes now would publish newer messages before the broker reads those.
+                logs.event("lanes.kept", logging.WARNING, seconds=math.ceil(seconds))
+                heartbeat.renew_for(session, timedelta(seconds=seconds) + self._config.lease)
+            else:
+                membership.leave(session, me)
+            if self._stopping.is_set():
+                archive_all(session, until=time.monotonic() + _ARCHIVE_AT_A_STOP)
+            elif self._is_once:
+                archive_all(session, until=math.inf)
 
     def _persistence(self, part: str, troubles: Troubles, stop: threading.Event) -> Persistence:
         return Persistence(part, troubles, stop, give_up_after=self._patience if self._is_once else None)

@@ -57,25 +57,24 @@ class Supervisor:
             logs.event("relay.stopped")
 
     def _supervise(self) -> bool:
-        running = self._start(is_first=True)
+        running, is_restarting = self._start(is_first=True), False
         while not self._is_stopping:
             if wait([running], _SIGNAL_GAP).done:
-                return running.result()
-            if self._is_reloading and self._reload():
-                self._stop(running)
+                is_all_delivered = running.result()
+                if not is_restarting:
+                    return is_all_delivered
                 self._service = Service(self._config, self._instruments, self._is_once)
-                running = self._start(is_first=False)
-        self._stop(running)
+                running, is_restarting = self._start(is_first=False), False
+            elif self._is_reloading and self._reload():
+                self._service.stop(is_in_a_hurry=False)
+                is_restarting = True
+        self._service.stop()
+        if wait([running], _FINISH_SERVICE).done:  # one that is stuck on a silent server is left to itself
+            running.result()
         return not self._is_once
 
     def _start(self, is_first: bool) -> Future[bool]:
         return ThreadPoolExecutor(1, "pipeline").submit(self._service.run, is_first)
-
-    def _stop(self, running: Future[bool]) -> None:
-        """A service that is stuck on a silent server is left to itself. It sends nothing more."""
-        self._service.stop()
-        if wait([running], _FINISH_SERVICE).done:
-            running.result()
 
     def _reload(self) -> bool:
         """True if the routes have changed."""

@@ -13,7 +13,7 @@ _GAP = 0.1
 _OVERLAP = timedelta(seconds=0.5)
 # Now and then it starts from the beginning, for what other relays or locked rows have left. That also walks over the
 # deleted receipts that an old snapshot keeps, so it gets only a small share of the time.
-_SWEEP_GAP = 1
+_SWEEP_GAP, _LONGEST_SWEEP_GAP = 1, 30
 _SWEEP_GAP_FOR_EACH_SECOND = 20
 
 
@@ -23,24 +23,26 @@ class Archiver:
         self._after: datetime | None = None
         self._newest: datetime | None = None
         self._is_in_pass = False
+        self._sweep_began: float | None = None
         self._sweep_at = 0.0
 
     def step(self, caller: Caller) -> float:
         """Archives a share of what is due. Returns the seconds until it is worth another call, unless receipts come."""
         started, is_draining = time.monotonic(), self._is_draining()
-        is_sweep = not self._is_in_pass and started >= self._sweep_at
         if not self._is_in_pass:
-            self._after = None if is_sweep or self._newest is None else self._newest - _OVERLAP
+            self._sweep_began = started if started >= self._sweep_at else None
+            self._after = None if self._sweep_began or self._newest is None else self._newest - _OVERLAP
         archived = housekeeping.archive_receipts(caller, self._after, _LONGEST_DELAY if is_draining else timedelta(0))
         if archived.reached != self._after:
             self._newest = archived.reached
         self._after, self._is_in_pass = archived
         now = time.monotonic()
-        if is_sweep:
-            self._sweep_at = now + _SWEEP_GAP + (now - started) * _SWEEP_GAP_FOR_EACH_SECOND
         if self._is_in_pass:
             return 0
-        return _GAP if is_draining else max(0, self._sweep_at - now)
+        if self._sweep_began:
+            pause = (now - self._sweep_began) * _SWEEP_GAP_FOR_EACH_SECOND
+            self._sweep_at = now + min(_SWEEP_GAP + pause, _LONGEST_SWEEP_GAP)
+        return _GAP if is_draining else min(_SWEEP_GAP, max(0, self._sweep_at - now))
 
 
 def archive_all(caller: Caller, until: float) -> None:

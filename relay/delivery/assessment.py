@@ -12,14 +12,14 @@ def queue_troubles(queues: Queues) -> Iterator[Trouble]:
     if queues.is_overflowing:
         yield Trouble(Kind.too_many_queues, f"more than {MOST_QUEUES:,} queues have messages, and the rest wait")
     for queue in queues.served():
-        if queue.backlog.is_closed:
+        if queue.buffer.is_off_limits:
             yield Trouble(Kind.paused, f"{queue.name} is paused, or has become a pull queue", queue.name)
-        elif queue.backlog.holds:
+        elif queue.buffer.holds:
             yield from _holds(queue)
 
 
 def _holds(queue: Queue) -> Iterator[Trouble]:
-    holds, name = queue.backlog.holds, queue.name
+    holds, name = queue.buffer.holds, queue.name
     failures = [outage.failure for outage in holds.outages.values() if outage.failure]
     if holds.has_too_many_keys:
         yield Trouble(Kind.too_many_stuck_keys, f"{name} has {MOST_HELD_KEYS:,} stuck keys, so all of it waits", name)

@@ -1,4 +1,4 @@
-"""Keeps the backlogs filled. A trip to the database runs in the background; the caller's thread changes state."""
+"""Keeps the buffers filled. A trip to the database runs in the background; the caller's thread changes state."""
 
 import logging
 import time
@@ -17,7 +17,7 @@ from relay.store.reading import Fetched, Page, Wait
 from relay.store.session import Session
 from relay.telemetry import logs
 
-_RETRIES_AT_ONCE = 500
+_RETRIES_AT_ONCE = 2000
 _DRAINING_FOR = 0.25  # after a fetch that was cut short by its budget
 
 
@@ -118,14 +118,15 @@ class Fetcher:
             plan.review = self._scanner.plan_review()
         if pace.begin_sweep(now):
             for queue in queues.served():
-                queue.backlog.sweep()
+                queue.buffer.sweep()
         plan.scan = scan = self._scanner.plan_scan()
         if scan and scan.is_caught_up:
             pace.caught_up(now)
             if not scan.leaves_out_full:
                 plan.scan_not_before = pace.gather_until(len(scan.horizon.open))
             if not (plan.search or plan.claims or plan.review):  # their answers must not wait
-                plan.wait = pace.wait(now, len(queues), not queues.is_balanced, scan.leaves_out_full)
+                is_wanted_soon = scan.leaves_out_full or queues.is_looking_up
+                plan.wait = pace.wait(now, len(queues), not queues.is_balanced, is_wanted_soon)
         return plan
 
     def _travel(self, plan: _Plan, session: Session) -> _Trip:

@@ -14,7 +14,7 @@ MOST_HELD_KEYS = 20_000  # past this the queue waits, so that memory stays bound
 
 class Outage(NamedTuple):
     partition: int | None  # None for all of them
-    failure: Failure | None  # None while the batch is only overdue
+    failure: Failure | None  # None while a batch is only overdue
 
     def covers(self, partition: int) -> bool:
         return self.partition in (None, partition)

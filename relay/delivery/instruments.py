@@ -57,7 +57,7 @@ class Instruments:
             return
         rows = [row for _, batch in parcel.parts for row in batch.rows if _is_sampled(row[HEADERS] or b"")]
         headers = parse_headers(rows)
-        step = 1 if all(queue.backlog.is_caught_up for queue, _ in parcel.parts) else _MOST_LINKS
+        step = 1 if all(queue.buffer.is_caught_up for queue, _ in parcel.parts) else _MOST_LINKS
         groups = (rows[start : start + step] for start in range(0, len(rows), step))
         self._spans[parcel] = [
             traces.start(

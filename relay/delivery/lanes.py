@@ -29,16 +29,16 @@ def share(me: UUID, members: Sequence[Member], queue: str) -> int:
 class Lanes:
     """One relay's lanes of one queue."""
 
-    __slots__ = ("_held", "usable", "wanted")
+    __slots__ = ("held", "usable", "wanted")
 
     def __init__(self) -> None:
         self.wanted = 0
         self.usable = 0  # wanted and held
-        self._held = 0  # as the database has it
+        self.held = 0  # as the database has it
 
     @property
     def is_balanced(self) -> bool:
-        return self.wanted == self.usable == self._held
+        return self.wanted == self.usable == self.held
 
     def want(self, lanes: int) -> None:
         self.wanted = lanes
@@ -46,8 +46,8 @@ class Lanes:
 
     def claim(self, queue: str, is_finishing: bool) -> Claim:
         """`is_finishing`: something that was sent on lanes no longer usable is not recorded yet."""
-        return Claim(queue, self.wanted, busy=self._held if is_finishing else 0)
+        return Claim(queue, self.wanted, busy=self.held if is_finishing else 0)
 
     def grant(self, claim: Claim, granted: int) -> None:
-        self._held = granted | claim.busy
+        self.held = granted | claim.busy
         self.usable = granted & self.wanted

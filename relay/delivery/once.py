@@ -2,7 +2,7 @@
 
 import time
 
-from relay.delivery.backlog import Backlog, Batch
+from relay.delivery.buffer import Batch, Buffer
 from relay.delivery.lanes import ALL_LANES
 from relay.delivery.pipeline import Pipeline
 from relay.store import reading
@@ -48,15 +48,15 @@ class Once:
         return now > self._moved_at + self._patience
 
     def _is_working(self, last: int) -> bool:
-        backlogs = [queue.backlog for queue in self._pipeline.queues.served() if not queue.backlog.is_closed]
-        busy = [self._has_work(backlog, last) for backlog in backlogs]  # all of them, so that each retry is noted
-        return any(busy) or self._pipeline.recorder.has_deliveries
+        buffers = [queue.buffer for queue in self._pipeline.queues.served() if not queue.buffer.is_off_limits]
+        busy = [self._has_work(buffer, last) for buffer in buffers]  # all of them, so that each retry is noted
+        return any(busy) or self._pipeline.queues.is_looking_up or self._pipeline.recorder.has_deliveries
 
-    def _has_work(self, backlog: Backlog, last: int) -> bool:
+    def _has_work(self, buffer: Buffer, last: int) -> bool:
         """One retry of a message is waited for. Further ones would go on for ever."""
-        if not backlog.has_scanned(last):
+        if not buffer.has_scanned(last):
             return True
-        batches = [*backlog.in_flight.values(), *(line[0] for line in backlog.waiting.values())]
+        batches = [*buffer.in_flight.values(), *(line[0] for line in buffer.waiting.values())]
         return any(
             not batch.is_retry or self._first_retries.setdefault(seq, batch) is batch
             for batch in batches

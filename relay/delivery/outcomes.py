@@ -1,15 +1,15 @@
 """What Kafka has answered, gathered until it is recorded. No I/O."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from relay.delivery.backlog import seq_of
+from relay.config.model import Retry
+from relay.delivery.buffer import seq_of
 from relay.delivery.queues import Queue, Queues
 from relay.delivery.rounds import Parcel
 from relay.failure import Failure
-from relay.store.recording import Receipt
+from relay.store.recording import Failed, Receipt
 
-_RECEIPT_SPAN = 65_536  # the table's own limit: the last number is less than this above the first
 _RECEIPT_RUNS = 256  # so that a receipt stays in its row
 
 
@@ -21,15 +21,15 @@ class Outcomes:
     bytes: int = 0
 
     def land(self, parcel: Parcel, failure: Failure | None, queues: Queues) -> set[Queue]:
-        """Gives the answer to the backlogs. Returns the queues in which it is a message's failure."""
+        """Gives the answer to the buffers. Returns the queues in which it is a message's failure."""
         blamed = set()
         for queue, batch in parcel.parts:
             if failure is None:
-                queue.backlog.succeed(batch)
+                queue.buffer.succeed(batch)
                 self.delivered.setdefault(queue, []).extend(map(seq_of, batch.rows))
                 self.rows += len(batch.rows)
                 self.bytes += batch.bytes
-            elif (seq := queue.backlog.fail(batch, failure, flew_alone=len(parcel.parts) == 1)) is not None:
+            elif (seq := queue.buffer.fail(batch, failure, flew_alone=len(parcel.parts) == 1)) is not None:
                 self.failed.setdefault(queue, []).append((seq, failure))
                 self.rows += 1
                 blamed.add(queue)
@@ -44,29 +44,26 @@ class Outcomes:
             for runs in cut_into_receipts(seqs)
         ]
 
+    def failures(self) -> dict[Retry, list[Failed]]:
+        by_policy: dict[Retry, list[Failed]] = {}
+        for queue, failures in self.failed.items():
+            by_policy.setdefault(queue.route.retry, []).extend(Failed(queue.name, *each) for each in failures)
+        return by_policy
+
     def forget(self) -> None:
         """Call it once they are recorded, and when no fetch is under way that could still see them as they were."""
         for queue, seqs in self.delivered.items():
-            queue.backlog.forget(seqs)
+            queue.buffer.forget(seqs)
         for queue, failures in self.failed.items():
-            queue.backlog.forget(seq for seq, _ in failures)
+            queue.buffer.forget(seq for seq, _ in failures)
 
 
-def cut_into_receipts(seqs: list[int]) -> Iterator[list[tuple[int, int]]]:
+def cut_into_receipts(seqs: list[int]) -> list[list[tuple[int, int]]]:
     """The numbers as runs, each a first and a last, in groups that fit a receipt."""
     ordered = sorted(seqs)
-    first = last = lowest = ordered[0]
-    if ordered[-1] - first == len(ordered) - 1 < _RECEIPT_SPAN:  # a drain's usual case
-        yield [(first, ordered[-1])]
-        return
-    runs: list[tuple[int, int]] = []
-    for seq in ordered[1:]:
-        is_too_far = seq - lowest >= _RECEIPT_SPAN
-        if seq != last + 1 or is_too_far:
-            runs.append((first, last))
-            first = seq
-            if is_too_far or len(runs) == _RECEIPT_RUNS:
-                yield runs
-                runs, lowest = [], seq
-        last = seq
-    yield [*runs, (first, last)]
+    if ordered[-1] - ordered[0] == len(ordered) - 1:  # a drain's usual case
+        return [[(ordered[0], ordered[-1])]]
+    gaps = [(before, after) for before, after in pairwise(ordered) if after != before + 1]
+    firsts, lasts = [ordered[0], *(after for _, after in gaps)], [*(before for before, _ in gaps), ordered[-1]]
+    runs = list(zip(firsts, lasts, strict=True))
+    return [runs[start : start + _RECEIPT_RUNS] for start in range(0, len(runs), _RECEIPT_RUNS)]

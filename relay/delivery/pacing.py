@@ -30,7 +30,7 @@ _RATE_MEMORY = 0.1
 
 _LONGEST_WAIT = 0.5  # a wait cannot be interrupted, and the relay may have lanes to take over meanwhile
 _SHORT_WAIT = 0.02
-_WAIT_BESIDE_A_DRAIN = 0.002
+_SHORTEST_WAIT = 0.002  # while a queue that the scan leaves out is about to want one
 
 
 class Pace:
@@ -105,11 +105,11 @@ class Pace:
         gather = self._rate * (1 + open_transactions) * _GATHER_FOR_EACH_MESSAGE_A_SECOND
         return self._scanned_at + min(gather, _LONGEST_GATHER)
 
-    def wait(self, now: float, queues: int, is_claiming: bool, is_beside_a_drain: bool) -> Wait:
+    def wait(self, now: float, queues: int, is_claiming: bool, is_wanted_soon: bool) -> Wait:
         """How long a scan that has caught up waits for a commit."""
         quiet = now - self._sends_seen_at
-        if is_beside_a_drain:
-            return Wait(quiet, _WAIT_BESIDE_A_DRAIN)
+        if is_wanted_soon:
+            return Wait(quiet, _SHORTEST_WAIT)
         next_look = min(self._search_at, self._review_at, self._claim_at if is_claiming else self._search_at)
         longest = min(max(quiet / 4, _SHORT_WAIT), _LONGEST_WAIT) + queues * _PAUSE_FOR_EACH
         return Wait(quiet, max(0, min(next_look - now, longest)))

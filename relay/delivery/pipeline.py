@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from heapq import nsmallest
 from uuid import UUID
 
 from relay.config.model import Config
@@ -13,7 +13,7 @@ from relay.delivery.fetcher import Fetcher
 from relay.delivery.instruments import Instruments
 from relay.delivery.queues import Queues
 from relay.delivery.recorder import Recorder
-from relay.delivery.rounds import Parcel, take_round
+from relay.delivery.rounds import Parcel, hold_back, take_round
 from relay.failure import Cause, Failure
 from relay.kafka import settings
 from relay.kafka.plain import PlainPublisher
@@ -22,13 +22,13 @@ from relay.kafka.topics import Topics
 from relay.store.membership import Member
 from relay.store.session import Session
 from relay.telemetry import logs
-from relay.trouble import Kind, Trouble, Troubles
+from relay.trouble import Kind, Trouble, Troubles, rank
 
 _WAIT_FOR_KAFKA = 0.002  # at a time, so that a page that arrives meanwhile is sorted while Kafka works
 _LONGEST_WAIT = 0.5
 _ASSESS_GAP, _ASSESS_GAP_FOR_EACH_QUEUE = 0.2, 20e-6
 _MOST_QUEUE_TROUBLES = 100
-_FINISH_FLIGHTS, _FINISH_RECORDING = 4, 2  # seconds, at a stop
+_FINISH_RECORDING = 2
 _LAPSED = Failure(Cause.no_answer, "the relay's lease ran out before Kafka answered")
 
 
@@ -71,6 +71,11 @@ class Pipeline:
         """What it remembers of the database no longer holds, so it must be replaced."""
         return self.fetcher.is_lost or self.recorder.is_lost
 
+    @property
+    def unanswered_for(self) -> float:
+        """The seconds for which a broker that throttles may yet take records that it has not answered for."""
+        return self._publisher.unanswered_for
+
     def step(self) -> None:
         self._around.wake.clear()
         self.fetcher.absorb()
@@ -87,15 +92,15 @@ class Pipeline:
         self._assess()
         self._wait()
 
-    def finish(self) -> None:
-        """Lets what is in flight land and be recorded, as far as time allows."""
-        deadline = time.monotonic() + _FINISH_FLIGHTS
-        while self._publisher.flights and time.monotonic() < deadline:
+    def finish(self, deadline: Callable[[], float]) -> None:
+        """Lets what is in flight land by the deadline, and then be recorded."""
+        while self._publisher.flights and time.monotonic() < deadline():
+            self._follow_lease()
             self._publisher.wait(_WAIT_FOR_KAFKA)
             self._land_flights()
             self.recorder.step()
-        deadline = time.monotonic() + _FINISH_RECORDING
-        while not self.recorder.is_done and time.monotonic() < deadline:
+        give_up_at = time.monotonic() + _FINISH_RECORDING
+        while not self.recorder.is_done and time.monotonic() < give_up_at:
             self.recorder.step()
             time.sleep(_WAIT_FOR_KAFKA)
 
@@ -114,25 +119,25 @@ class Pipeline:
             if self._publisher.flights:
                 self._publisher.abandon(_LAPSED)
             for queue in self.queues.served():
-                queue.backlog.restart()  # what waits in memory may be stale by the time that the lease is back
+                queue.buffer.restart()  # what waits in memory may be stale by the time that the lease is back
 
     def _land_flights(self) -> None:
         for flight in self._publisher.landed():
             blamed = self.recorder.gathered.land(flight.tag, flight.failure, self.queues)
             self._around.instruments.landed(flight.tag, flight.failure, blamed)
-        for flight in self._publisher.overdue():
-            for queue, batch in flight.tag.parts:
-                queue.backlog.stall(batch)
+        if overdue := self._publisher.overdue():
+            hold_back([flight.tag for flight in overdue], self.queues)
 
     def _take_round(self) -> list[Parcel]:
         if not (self._has_lease and self._publisher.is_ready) or self.recorder.is_behind:
             return []
         occupied = {(flight.topic, flight.partition) for flight in self._publisher.flights}
-        return take_round(self.queues.with_waiting_rows(), self._topics.get, occupied, self._batch_limit)
+        return take_round(self.queues, self._topics.get, occupied, self._batch_limit)
 
     def _start_fetch(self) -> None:
         if self.fetcher.is_free and self._has_lease:
             self.recorder.forget_recorded()
+            self.queues.look_up_topics(self._topics.get)
             self.fetcher.start()
 
     def _flights(self, parcels: list[Parcel]) -> Iterator[Flight[Parcel]]:
@@ -147,7 +152,7 @@ class Pipeline:
         self._assess_at = now + _ASSESS_GAP + len(self.queues) * _ASSESS_GAP_FOR_EACH_QUEUE
         if not self._topics.thread.is_alive():
             raise RuntimeError("the thread that looks up topics has died")
-        troubles = [*islice(queue_troubles(self.queues), _MOST_QUEUE_TROUBLES), *self.recorder.troubles()]
+        troubles = nsmallest(_MOST_QUEUE_TROUBLES, [*queue_troubles(self.queues), *self.recorder.troubles()], key=rank)
         if self._topics.outage:
             troubles.append(Trouble(Kind.relay_cut_off, self._topics.outage.error))
         elif slowness := self._publisher.slowness:

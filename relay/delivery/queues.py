@@ -1,14 +1,15 @@
 """The queues that a relay has open, and its share of each. No I/O."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from uuid import UUID
 
 from confluent_kafka import murmur2
 
 from relay.config.model import Config, Route
-from relay.delivery.backlog import Backlog
+from relay.delivery.buffer import Buffer
 from relay.delivery.lanes import Lanes, share
 from relay.delivery.records import Records
+from relay.kafka.topics import Topic
 from relay.store.membership import Claim, Member
 from relay.store.reading import SEQ, Page
 
@@ -21,14 +22,14 @@ class Queue:
         self.route = route
         self.topic = route.topic_for(name)
         self.records = Records(route, name)
-        self.backlog = Backlog(murmur2, batch_limit, self.records.overhead)
+        self.buffer = Buffer(murmur2, batch_limit, self.records.overhead)
         self.lanes = Lanes()
         self.unreadable: frozenset[int] = frozenset()  # messages that must fail without being sent
         self._sent_on_old_lanes: frozenset[int] = frozenset()
 
     def note_unreadable(self, page: Page) -> None:
         if self.unreadable or page.unreadable:
-            still = (self.unreadable & self.backlog.in_hand).difference(row[SEQ] for row in page.rows)
+            still = (self.unreadable & self.buffer.in_hand).difference(row[SEQ] for row in page.rows)
             self.unreadable = still.union(page.unreadable)
 
     def want_lanes(self, lanes: int) -> None:
@@ -37,7 +38,7 @@ class Queue:
         self._follow_lanes(before)
 
     def claim(self) -> Claim:
-        self._sent_on_old_lanes &= self.backlog.in_hand
+        self._sent_on_old_lanes &= self.buffer.in_hand
         return self.lanes.claim(self.name, is_finishing=bool(self._sent_on_old_lanes))
 
     def grant(self, claim: Claim, granted: int) -> None:
@@ -47,9 +48,9 @@ class Queue:
 
     def _follow_lanes(self, before: int) -> None:
         if self.lanes.usable != before:
-            self.backlog.restart()
+            self.buffer.restart()
         if before & ~self.lanes.usable:
-            self._sent_on_old_lanes = frozenset(self.backlog.in_hand)
+            self._sent_on_old_lanes = frozenset(self.buffer.in_hand)
 
 
 class Queues:
@@ -63,6 +64,7 @@ class Queues:
         self._named = [route.queue for route in config.routes if not route.is_glob]
         self._unrouted: set[str] = set()
         self._unbalanced: dict[str, Queue] = {}
+        self._without_topic: dict[str, Queue] = {}
         self._closing: set[str] = set()
         self._used: set[str] = set()
         self._with_rows: dict[str, Queue] = {}
@@ -75,16 +77,30 @@ class Queues:
         return len(self.open) + len(self._unrouted)
 
     def served(self) -> list[Queue]:
-        return [queue for queue in self.open.values() if queue.lanes.usable]
+        return [queue for queue in self.open.values() if queue.lanes.usable and queue.name not in self._without_topic]
+
+    @property
+    def is_looking_up(self) -> bool:
+        return bool(self._without_topic)
 
     def with_waiting_rows(self) -> list[Queue]:
-        self._with_rows = {name: queue for name, queue in self._with_rows.items() if queue.backlog.waiting}
+        self._with_rows = {name: queue for name, queue in self._with_rows.items() if queue.buffer.waiting}
         return list(self._with_rows.values())
 
     def note_rows(self, queue: Queue) -> None:
-        """Call it whenever a backlog may have gained waiting rows."""
+        """Call it whenever a buffer may have gained waiting rows."""
         self._with_rows[queue.name] = queue
         self._used.add(queue.name)
+
+    def note_sent(self, queue: Queue) -> None:
+        """In the next round, the others on its topic come first."""
+        self._with_rows[queue.name] = self._with_rows.pop(queue.name)
+
+    def look_up_topics(self, look_up: Callable[[str], Topic | None]) -> None:
+        """A queue is not read before its topic is known, since its rows could only wait, and crowd others out."""
+        for queue in list(self._without_topic.values()):
+            if look_up(queue.topic):
+                del self._without_topic[queue.name]
 
     def end_turn(self, queue: Queue) -> None:
         self.open[queue.name] = self.open.pop(queue.name)
@@ -97,7 +113,7 @@ class Queues:
     def take_idle(self) -> set[str]:
         """The queues that have had no message since the last call."""
         used, self._used = self._used.union(self._named), set()
-        idle = {name for name, queue in self.open.items() if not (queue.backlog.in_hand or queue.backlog.holds)}
+        idle = {name for name, queue in self.open.items() if not (queue.buffer.in_hand or queue.buffer.holds)}
         return (idle | self._unrouted) - used
 
     def absorb_search(self, found: Sequence[str], idle: set[str], is_overflowing: bool) -> None:
@@ -115,6 +131,7 @@ class Queues:
     def _open(self, name: str) -> None:
         if route := self._config.route_for(name):
             self.open[name] = Queue(name, route, self._batch_limit)
+            self._without_topic[name] = self.open[name]
             self._used.add(name)
             self._reshare(self.open[name])
         else:
@@ -144,6 +161,7 @@ class Queues:
                 if queue.name in self._closing:
                     self._closing.remove(queue.name)
                     del self.open[queue.name]
+                    self._without_topic.pop(queue.name, None)
 
     def _reshare(self, queue: Queue) -> None:
         is_closing = queue.name in self._closing

@@ -5,6 +5,7 @@ again sends all of the rest, and ends on the newest.
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -98,14 +99,14 @@ class Recorder:
         locked: list[Trouble] = []
         if outcomes.delivered and not recording.record_deliveries(session, self._me, outcomes.receipts()):
             return _Written(outcomes, False, locked)
-        for queue, failures in outcomes.failed.items():
-            recorded = recording.record_failures(session, self._me, queue.name, failures, queue.route.retry)
+        for retry, failed in outcomes.failures().items():
+            recorded = recording.record_failures(session, self._me, failed, retry)
             if recorded is None:
                 return _Written(outcomes, False, locked)
-            if recorded.dead:
-                logs.trouble("message.dead", queue.name, queue=queue.name, count=recorded.dead)
-            if recorded.locked:
-                error = dict(failures)[recorded.locked[0]].error
-                summary = f"a message of {queue.name} is failing while a transaction has its row locked: {error}"
-                locked.append(Trouble(Kind.failing_while_locked, summary, queue.name))
+            by_seq = {each.seq: each for each in failed}
+            for queue, count in Counter(by_seq[seq].queue for seq in recorded.dead).items():
+                logs.trouble("message.dead", queue, queue=queue, count=count)
+            for queue, _, failure in map(by_seq.__getitem__, recorded.locked):
+                summary = f"a message of {queue} is failing while a transaction has its row locked: {failure.error}"
+                locked.append(Trouble(Kind.failing_while_locked, summary, queue))
         return _Written(outcomes, True, locked)

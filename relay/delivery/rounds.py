@@ -1,13 +1,13 @@
 """Picks the batches of a round: one parcel for each partition that has none on its way. No I/O."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Self
 
-from relay.delivery.backlog import Batch, seq_of
-from relay.delivery.queues import Queue
+from relay.delivery.buffer import Batch, seq_of
+from relay.delivery.queues import Queue, Queues
 from relay.failure import Cause, Failure
 from relay.kafka.publisher import Flight
 from relay.kafka.topics import Topic
@@ -35,7 +35,7 @@ class Parcel:
 
 
 def take_round(
-    queues: Iterable[Queue], look_up: Callable[[str], Topic | None], occupied: Collection[Place], limit: int
+    queues: Queues, look_up: Callable[[str], Topic | None], occupied: Collection[Place], limit: int
 ) -> list[Parcel]:
     parcels: dict[Place, Parcel] = {}
 
@@ -54,8 +54,22 @@ def take_round(
         parcel.bytes += batch.bytes
         return True
 
-    for queue in queues:
+    for queue in queues.with_waiting_rows():
         topic = look_up(queue.topic)
-        if topic and queue.backlog.follow_topic(topic.partitions, topic.offline):
-            queue.backlog.take(partial(add, queue))
+        if topic and queue.buffer.follow_topic(topic.partitions, topic.offline):
+            queue.buffer.take(partial(add, queue))
+    for queue in {queue: None for parcel in parcels.values() for queue, _ in parcel.parts}:
+        queues.note_sent(queue)
     return list(parcels.values())
+
+
+def hold_back(overdue: Collection[Parcel], queues: Queues) -> None:
+    """No queue goes on gathering rows for a partition that is not answering."""
+    for parcel in overdue:
+        for queue, batch in parcel.parts:
+            queue.buffer.hold_back(batch)
+    places = {(parcel.topic, parcel.partition) for parcel in overdue}
+    for queue in queues.with_waiting_rows():
+        for partition, line in list(queue.buffer.waiting.items()):
+            if (queue.topic, partition) in places and line and not line[0].is_retry:
+                queue.buffer.hold_back(line[0])

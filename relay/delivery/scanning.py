@@ -1,4 +1,4 @@
-"""Plans what to read from the outbox, and hands the answers to the backlogs. No I/O.
+"""Plans what to read from the outbox, and hands the answers to the buffers. No I/O.
 
 A scan reads on from each queue's cursor. A review reads the failed messages whose retries are due, and asks which
 holds have cleared.
@@ -43,18 +43,18 @@ class Scanner:
         full = {name for name, pages in pages_waiting.items() if pages > _FULL_AT}
         served = self._queues.served()
         for queue in served:
-            queue.backlog.lift_cleared_holds()
-        hungry = [queue for queue in served if not (queue.name in full or queue.backlog.is_stopped)]
+            queue.buffer.lift_cleared_holds()
+        hungry = [queue for queue in served if not (queue.name in full or queue.buffer.is_stopped)]
         if full and not hungry:
             return None
         return Scan(
             [
-                Position(queue.name, queue.backlog.cursor, queue.lanes.usable, [*queue.backlog.holds.keys])
+                Position(queue.name, queue.buffer.cursor, queue.lanes.usable, [*queue.buffer.holds.keys])
                 for queue in hungry
             ],
-            {queue.name: queue.backlog.generation for queue in hungry},
+            {queue.name: queue.buffer.generation for queue in hungry},
             self._late_commits.horizon,
-            is_caught_up=all(queue.backlog.is_caught_up or queue.backlog.is_closed for queue in hungry),
+            is_caught_up=all(queue.buffer.is_caught_up or queue.buffer.is_off_limits for queue in hungry),
             leaves_out_full=bool(full),
         )
 
@@ -70,30 +70,28 @@ class Scanner:
         pages = {page.queue: page for page in fetched.pages}
         visited = dict(islice(scan.generations.items(), fetched.visited))
         for queue in list(self._queues.open.values()):
-            if visited.get(queue.name) != queue.backlog.generation:
-                queue.backlog.miss_scan(late_bound, last_seq)
+            if visited.get(queue.name) != queue.buffer.generation:
+                queue.buffer.miss_scan(late_bound, last_seq)
             elif page := pages.get(queue.name):
-                queue.backlog.admit(page, last_seq)
+                queue.buffer.admit(page, last_seq)
                 self._note_page(queue, page)
             else:
-                queue.backlog.admit_nothing(last_seq)
+                queue.buffer.admit_nothing(last_seq)
         return saw_sends
 
     def plan_review(self) -> Review:
         served = self._queues.served()
-        holds = [
-            (queue.name, seq) for queue in served if queue.backlog.holds for seq in queue.backlog.holds_to_review()
-        ]
+        holds = [(queue.name, seq) for queue in served if queue.buffer.holds for seq in queue.buffer.holds_to_review()]
         return Review({queue.name: queue.lanes.usable for queue in served}, holds)
 
     def absorb_review(self, review: Review, retries: list[Page], cleared: set[int]) -> None:
         for name in {name for name, seq in review.holds if seq in cleared}:
             if queue := self._queues.open.get(name):
-                queue.backlog.note_cleared(cleared)
+                queue.buffer.note_cleared(cleared)
         for page in retries:
             queue = self._queues.open.get(page.queue)
             if queue and queue.lanes.usable == review.lanes[page.queue]:
-                queue.backlog.admit_retries(page.rows)
+                queue.buffer.admit_retries(page.rows)
                 self._note_page(queue, page)
 
     def _note_page(self, queue: Queue, page: Page) -> None:
@@ -104,6 +102,6 @@ class Scanner:
 
 
 def _pages_waiting(queue: Queue) -> float:
-    batches = [batch for line in queue.backlog.waiting.values() for batch in line]
+    batches = [batch for line in queue.buffer.waiting.values() for batch in line]
     rows, size = sum(len(batch.rows) for batch in batches), sum(batch.bytes for batch in batches)
     return max(rows / PAGE_ROWS, size / PAGE_BYTES)

@@ -14,7 +14,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from relay.failure import Cause, Failure
 from relay.kafka import errors, settings
-from relay.kafka.producer import ProducerHandle
+from relay.kafka.producer import ProducerHandle, Throttle
 from relay.kafka.publisher import Flight, T
 from relay.kafka.topics import Topic, Topics
 from relay.telemetry import logs
@@ -48,7 +48,8 @@ class PlainPublisher(Generic[T]):
         self._properties = properties
         self._topics = topics
         self._on_news = on_news
-        self._producer = ProducerHandle(properties, on_news)
+        self._throttle = Throttle()
+        self._producer = ProducerHandle(properties, self._throttle, on_news)
         self._timeout = settings.request_timeout(properties)
         self._tracked: list[_Tracked[T]] = []  # oldest first
         self._progress_at = 0.0  # when a flight of the oldest round last landed; later rounds wait behind it
@@ -69,10 +70,15 @@ class PlainPublisher(Generic[T]):
         now = time.monotonic()
         if not self._tracked or self._tracked[0].sent_at > now - _SLOW_AFTER:
             return None
-        if self._producer.throttled_until > self._tracked[0].sent_at:
+        if self._throttle.until() > self._tracked[0].sent_at:
             return "Kafka is holding the relay to its quota"
         oldest = self._tracked[0]
         return f"Kafka has not answered for {now - oldest.sent_at:.0f} s on topic {oldest.flight.topic}"
+
+    @property
+    def unanswered_for(self) -> float:
+        throttled = [self._throttle.until(each.leader) for each in self._tracked if each.is_produced]
+        return max(0, max(throttled, default=0) - time.monotonic())
 
     def send(self, flights: Iterable[Flight[T]]) -> None:
         for tracked in self._tracked:
@@ -123,7 +129,7 @@ class PlainPublisher(Generic[T]):
             if not tracked.has_landed:
                 tracked.flight.failure = failure
         self._producer.close()
-        self._producer = ProducerHandle(self._properties, self._on_news)
+        self._producer = ProducerHandle(self._properties, self._throttle, self._on_news)
         self._topics.vouch(0)
 
     def close(self) -> None:
@@ -131,7 +137,8 @@ class PlainPublisher(Generic[T]):
 
     def _produce_if_possible(self, tracked: _Tracked[T]) -> None:
         flight = tracked.flight
-        if not (tracked.is_produced or flight.failure):
+        # A request would wait in the socket of a broker that throttles, where nothing can take it back.
+        if not (tracked.is_produced or flight.failure or time.monotonic() < self._throttle.until(tracked.leader)):
             producer = self._producer.for_partition(flight.topic, flight.partition)
             if producer is not None:
                 self._produce(producer, tracked)
@@ -183,7 +190,7 @@ class PlainPublisher(Generic[T]):
             if flight.failure:
                 self.abandon(Failure(Cause.no_answer, f"taken back with a batch for topic {flight.topic}"))
                 return
-        heard_at = max(overdue[0].sent_at, self._progress_at, self._producer.throttled_until)
+        heard_at = max(overdue[0].sent_at, self._progress_at, self._throttle.until())
         largest = max(tracked.flight.bytes for tracked in overdue)
         deadline = heard_at + self._timeout + 2**self._doublings * largest / _SLOW_LINK_BYTES_A_SECOND
         if not self._producer.last_error:

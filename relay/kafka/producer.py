@@ -17,9 +17,32 @@ _PASSWORD_EVERY = 2
 _KEEP_ALIVE_EVERY = 30  # or a firewall drops an idle connection, and the next message waits for a timeout
 
 
+def discard(producer: Producer) -> None:
+    """Drops what is unsent or unanswered. Its reports are served too, or their callbacks would never be freed."""
+    producer.purge()
+    with suppress(KafkaException):  # raised once, by a producer that has failed
+        producer.poll(0)
+    with suppress(KafkaException):
+        producer.poll(0.1)
+
+
+class Throttle:
+    """Until when each broker has asked to be left alone."""
+
+    def __init__(self) -> None:
+        self._until: dict[int, float] = {}
+
+    def until(self, broker: int | None = None) -> float:
+        return max(list(self._until.values()), default=0) if broker is None else self._until.get(broker, 0)
+
+    def note(self, event: ThrottleEvent) -> None:
+        self._until[event.broker_id] = max(self.until(event.broker_id), time.monotonic() + event.throttle_time)
+
+
 class ProducerHandle:
-    def __init__(self, properties: Mapping[str, str], on_news: Callable[[], None]) -> None:
+    def __init__(self, properties: Mapping[str, str], throttle: Throttle, on_news: Callable[[], None]) -> None:
         self._properties = properties
+        self._throttle = throttle
         self._on_news = on_news
         self._producer: Producer | None = None
         self._partitions: dict[str, int] = {}
@@ -27,7 +50,6 @@ class ProducerHandle:
         self._wake = threading.Event()
         self._is_closed = False
         self.last_error = ""  # of a connection; the caller clears it
-        self.throttled_until = 0.0
         threading.Thread(target=self._run, name="producer", daemon=True).start()
 
     def for_partition(self, topic: str, partition: int) -> Producer | None:
@@ -54,9 +76,8 @@ class ProducerHandle:
             producer.flush(timeout)
 
     def close(self) -> None:
+        """Nothing more is sent, since nobody flushes."""
         self._is_closed = True
-        if (producer := self._producer) is not None:
-            producer.purge()
         self._wake.set()
 
     def _run(self) -> None:
@@ -78,11 +99,13 @@ class ProducerHandle:
                 timeout = min(2 * timeout, _LONGEST_TIMEOUT)
                 time.sleep(_RETRY_AFTER)
             self._wake.wait(_PASSWORD_EVERY)
+        if self._producer is not None:
+            discard(self._producer)
         self._producer = None
 
     def _connect(self) -> Producer:
         if self._producer is None:
-            callbacks = {"error_cb": self._on_error, "throttle_cb": self._on_throttle}
+            callbacks = {"error_cb": self._on_error, "throttle_cb": self._throttle.note}
             self._producer = Producer(settings.producer_settings(self._properties) | callbacks)
         settings.renew_password(self._producer, self._properties)
         return self._producer
@@ -99,6 +122,3 @@ class ProducerHandle:
     def _on_error(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             self.last_error = error.str()
-
-    def _on_throttle(self, event: ThrottleEvent) -> None:
-        self.throttled_until = max(self.throttled_until, time.monotonic() + event.throttle_time)

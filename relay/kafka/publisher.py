@@ -39,6 +39,10 @@ class Publisher(Protocol[T]):
     def slowness(self) -> str | None:
         """Why flights are taking long, if they are."""
 
+    @property
+    def unanswered_for(self) -> float:
+        """The seconds for which a broker that throttles may yet take records that it has not answered for."""
+
     def send(self, flights: Iterable[Flight[T]]) -> None: ...
 
     def wait(self, timeout: float) -> None:

@@ -139,6 +139,10 @@ def renew_password(client: Producer | AdminClient, properties: Mapping[str, str]
         client.set_sasl_credentials(properties["sasl.username"], read_secret(path))
 
 
+def creates_topics(properties: Mapping[str, str]) -> bool:
+    return (_DEFAULTS | dict(properties))["allow.auto.create.topics"].lower() in ("true", "t", "1")
+
+
 def request_timeout(properties: Mapping[str, str]) -> float:
     """The seconds that Kafka may stay silent."""
     return int((_DEFAULTS | dict(properties))["socket.timeout.ms"]) / 1000

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from confluent_kafka import KafkaError, KafkaException
-from confluent_kafka.admin import AdminClient, TopicMetadata
+from confluent_kafka.admin import AdminClient, ClusterMetadata, TopicMetadata
 
 from relay.config.model import topic_problem
 from relay.errors import SecretError
@@ -19,11 +19,13 @@ from relay.failure import Cause, Failure
 from relay.kafka import errors, settings
 
 _LOOKUP_TIMEOUT = 2
-_LOOKUP_TRIES = 2  # one silent broker is not an outage
+_LOOKUP_TRIES = 3  # one silent broker is not an outage
 _PING_EVERY = 2
 _FRESH_FOR = 5
 _BAD_NEWS_FRESH_FOR = 0.25
 _SERVE_EVERY = 0.5  # token refreshes are delivered only when the client is polled
+_MOST_ONE_BY_ONE = 50
+_LEAST_GAP = 0.005
 _NO_LEADER = -1
 
 
@@ -55,7 +57,7 @@ class Topics:
         self._wake = threading.Event()
         self._is_closed = False
         self._last_error = ""
-        self._vouched_until = 0.0
+        self._asked_at = self._vouched_until = 0.0
         self.has_answer = False  # whether Kafka can be reached is known
         self.outage: Failure | None = None
         self.thread = threading.Thread(target=self._run, name="lookups", daemon=True)
@@ -80,56 +82,60 @@ class Topics:
         self._wake.set()
 
     def _run(self) -> None:
-        ping_at = 0.0
         while not self._is_closed:
             self._wake.clear()
-            names: list[str | None] = [*self._wanted]
-            if not names and (self.outage or time.monotonic() > ping_at):
-                names = [next((name for name, topic in self._known.items() if topic.partitions), None)]
-            for name in names:
-                ping_at = time.monotonic() + _PING_EVERY
-                if self._is_closed or not self._look_up(name):
-                    break
+            self._look_up_wanted()
             if self._client is not None:
                 self._client.poll(0)
-            time.sleep(_BAD_NEWS_FRESH_FOR if self.outage else 0.005)
+            time.sleep(_BAD_NEWS_FRESH_FOR if self.outage else _LEAST_GAP)
             self._wake.wait(0 if self.outage else _SERVE_EVERY)
         self._client = None  # disposing of it can take a while
 
-    def _look_up(self, name: str | None) -> bool:
-        """With no name it only tests the connection. False if Kafka did not answer."""
-        asked_at = time.monotonic()
-        if name is not None and (problem := topic_problem(name)):
-            self._learn(name, Topic(failure=Failure(Cause.illegal_name, problem)))
-            return True
+    def _look_up_wanted(self) -> None:
+        names = []
+        for name in list(self._wanted):
+            if problem := topic_problem(name):
+                self._learn(name, Topic(failure=Failure(Cause.illegal_name, problem)))
+            else:
+                names.append(name)
+        if len(names) > _MOST_ONE_BY_ONE and not settings.creates_topics(self._properties):
+            self._look_up(names, asking_for=None)
+        elif names:
+            for name in names:
+                if self._is_closed or not self._look_up([name], asking_for=name):
+                    break
+        elif self.outage or time.monotonic() > self._asked_at + _PING_EVERY:
+            self._look_up([], asking_for=next((name for name, topic in self._known.items() if topic.partitions), None))
+
+    def _look_up(self, names: list[str], asking_for: str | None) -> bool:
+        """Asking for no topic lists them all. False if Kafka did not answer."""
+        asked_at = self._asked_at = time.monotonic()
         try:
-            found = self._ask(name)
+            found = self._ask(asking_for)
         except (KafkaException, SecretError) as error:
             if self._vouched_until < asked_at:
                 cause = self._last_error or errors.describe(error)
                 self.outage, self.has_answer = Failure(Cause.unreachable, f"Kafka cannot be reached: {cause}"), True
                 self._on_news()
             return False
-        if name is not None:
-            topic = found[name]
-            leaders = tuple(topic.partitions[number].leader for number in sorted(topic.partitions))
-            self._learn(
-                name, Topic(leaders, errors.lookup_failure(topic.error, name) if topic.error else None, asked_at)
-            )
+        for name in names:
+            self._learn(name, _read_topic(name, found.topics.get(name), asked_at))
         if self.outage or not self.has_answer:
             self.outage, self.has_answer = None, True
             self._on_news()
         self._last_error = ""
         return True
 
-    def _ask(self, name: str | None, tries: int = _LOOKUP_TRIES) -> Mapping[str, TopicMetadata]:
+    def _ask(self, name: str | None, tries: int = _LOOKUP_TRIES) -> ClusterMetadata:
         if self._client is None:
             self._client = AdminClient(settings.client_settings(self._properties), error_cb=self._on_error)
         settings.renew_password(self._client, self._properties)
         try:
-            return dict(self._client.list_topics(name, timeout=_LOOKUP_TIMEOUT).topics)
+            return self._client.list_topics(name, timeout=_LOOKUP_TIMEOUT)
         except KafkaException:
             self._client.poll(0)  # for the error that says why
+            if not self._last_error:
+                self._client = None  # it would keep to the connection that has gone silent
             if tries == 1:
                 raise
         return self._ask(name, tries - 1)
@@ -142,3 +148,12 @@ class Topics:
     def _on_error(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
             self._last_error = error.str()
+
+
+def _read_topic(name: str, found: TopicMetadata | None, asked_at: float) -> Topic:
+    if found is None:  # a list of all topics leaves out those that may not be described
+        return Topic(
+            (), Failure(Cause.missing_topic, f"topic {name} does not exist, or may not be described"), asked_at
+        )
+    leaders = tuple(found.partitions[number].leader for number in sorted(found.partitions))
+    return Topic(leaders, errors.lookup_failure(found.error, name) if found.error else None, asked_at)

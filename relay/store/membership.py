@@ -6,9 +6,8 @@ from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID
 
-from psycopg.types.json import Jsonb
-
-from relay.store.queries import Caller, array
+from relay.store import schema
+from relay.store.queries import Caller, array, as_json
 from relay.trouble import Trouble
 
 LANES = 60  # of each queue, as in relay.in_lanes()
@@ -36,8 +35,16 @@ def renew(
     caller: Caller, me: UUID, lease: timedelta, reaches_kafka: bool, is_able: bool, troubles: Sequence[Trouble]
 ) -> tuple[Member, ...]:
     """Returns all members, in one order for every relay."""
-    told = Jsonb([asdict(trouble) for trouble in troubles])
-    rows = caller.call("renew_member", me=me, lease=lease, reaches_kafka=reaches_kafka, is_able=is_able, troubles=told)
+    told = as_json([asdict(trouble) for trouble in troubles])
+    rows = caller.call(
+        "renew_member",
+        me=me,
+        version=schema.VERSION,
+        lease=lease,
+        reaches_kafka=reaches_kafka,
+        is_able=is_able,
+        troubles=told,
+    )
     return tuple(Member(id, tuple(routes), is_able) for id, routes, is_able in rows)
 
 

@@ -6,9 +6,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple, TypedDict
 from uuid import UUID
 
-from psycopg.types.json import Jsonb
-
-from relay.store.queries import Caller
+from relay.store.queries import Caller, as_json
 
 Progress = dict[str, Any]  # where relay.act() goes on
 Problem = dict[str, Any]  # its `kind` says which other keys it has
@@ -40,9 +38,9 @@ class Selection:
     state: State | None = None
     since: datetime | None = None
 
-    def as_json(self) -> Jsonb:
+    def as_json(self) -> str:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
-        return Jsonb({name: str(value) for name, value in given.items() if value is not None})
+        return as_json({name: str(value) for name, value in given.items() if value is not None})
 
 
 class StoredMessage(NamedTuple):
@@ -118,7 +116,7 @@ def find(caller: Caller, selection: Selection, most: int) -> list[StoredMessage]
 def act(
     caller: Caller, action: Action, selection: Selection, target: str | None, dry_run: bool, progress: Progress
 ) -> Step:
-    given = {"selection": selection.as_json(), "target": target, "dry_run": dry_run, "progress": Jsonb(progress)}
+    given = {"selection": selection.as_json(), "target": target, "dry_run": dry_run, "progress": as_json(progress)}
     return Step(*caller.call("act", action=action.value, **given)[0])
 
 

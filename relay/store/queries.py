@@ -1,5 +1,6 @@
-"""The named queries in relay/sql/queries. A line `-- name: x` starts each."""
+"""The named queries in relay/sql/queries. A line `-- name: x` starts each, and `{x}` includes one."""
 
+import json
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -10,7 +11,7 @@ PLACEHOLDER = re.compile(r"%\((\w+)\)s")
 
 
 class Caller(Protocol):
-    """Runs a named query. Only the typed functions of this package call it."""
+    """Runs a named query, for the typed functions of this package."""
 
     def call(self, name: str, /, **parameters: object) -> Any: ...
 
@@ -20,7 +21,8 @@ def _all() -> dict[str, str]:
     text = "\n".join(file.read_text("utf-8") for file in files("relay").joinpath("sql/queries").iterdir())
     _, *parts = re.split(r"^-- name: (\w+)\n", text, flags=re.MULTILINE)
     bodies = (re.sub(r"^--.*\n", "", body, flags=re.MULTILINE).strip() for body in parts[1::2])
-    return dict(zip(parts[::2], bodies, strict=True))
+    named = dict(zip(parts[::2], bodies, strict=True))
+    return {name: re.sub(r"^\{(\w+)\}", lambda included: named[included[1]], body) for name, body in named.items()}
 
 
 def query(name: str) -> str:
@@ -32,6 +34,11 @@ def numbered(sql: str) -> tuple[str, list[str]]:
     """The statement with $1, $2 and so on, and the name that each stands for."""
     names = list(dict.fromkeys(PLACEHOLDER.findall(sql)))
     return PLACEHOLDER.sub(lambda match: f"${names.index(match[1]) + 1}", sql), names
+
+
+def as_json(value: object) -> str:
+    """With no \\u escapes, which a database in SQL_ASCII refuses."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def array(numbers: Iterable[float]) -> str:

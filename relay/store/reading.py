@@ -1,6 +1,5 @@
-"""What a relay reads from the outbox."""
+"""How a relay finds its work in the outbox."""
 
-import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from operator import itemgetter
 from typing import Any, Final, NamedTuple
 from uuid import UUID
 
-from relay.store.queries import Caller, array
+from relay.store.queries import Caller, array, as_json
 from relay.store.session import Session
 
 # One message inside a relay. A plain tuple, because it makes several hundred thousand of them a second.
@@ -32,7 +31,7 @@ class Page:
     queue: str
     rows: list[Row]
     reached: int = 0  # the scan has covered the queue up to this number
-    is_closed: bool = False  # paused, or a pull queue
+    is_off_limits: bool = False  # paused, or a pull queue
     failed: Collection[int] = ()
     unreadable: Collection[int] = ()
 
@@ -88,7 +87,7 @@ def fetch(
         "queues": [each.queue for each in positions],
         "cursors": array(each.cursor for each in positions),
         "lanes": array(each.lanes for each in positions),
-        "held": json.dumps(held, ensure_ascii=False),
+        "held": as_json(held),
         "most": most,
         "budget": budget,
         "last_snapshot": horizon.snapshot,
@@ -120,7 +119,9 @@ def _pages(rows: list[Row]) -> list[Page]:
         flagged = list(filter(_flags_of, own))
         failed = {row[SEQ] for row in flagged if row[_FLAGS] & _HAS_FAILED}
         unreadable = {row[SEQ] for row in flagged if row[_FLAGS] & _IS_UNREADABLE}
-        pages.append(Page(listed["queue"], own, listed.get("reached", 0), "is_closed" in listed, failed, unreadable))
+        pages.append(
+            Page(listed["queue"], own, listed.get("reached", 0), "is_off_limits" in listed, failed, unreadable)
+        )
     return pages
 
 

@@ -16,8 +16,14 @@ class Receipt(NamedTuple):
     keep: timedelta
 
 
+class Failed(NamedTuple):
+    queue: str
+    seq: int
+    failure: Failure
+
+
 class RecordedFailures(NamedTuple):
-    dead: int
+    dead: list[int]
     locked: list[int]  # another transaction has these rows, so their failures could not be written
 
 
@@ -34,18 +40,16 @@ def record_deliveries(caller: Caller, me: UUID, receipts: Sequence[Receipt]) -> 
     return bool(is_recorded)
 
 
-def record_failures(
-    caller: Caller, me: UUID, queue: str, failures: Sequence[tuple[int, Failure]], retry: Retry
-) -> RecordedFailures | None:
+def record_failures(caller: Caller, me: UUID, failed: Sequence[Failed], retry: Retry) -> RecordedFailures | None:
     """None if the relay is no longer a member."""
     rows = caller.call(
         "record_failures",
         me=me,
-        queue=queue,
-        seqs=array(seq for seq, _ in failures),
-        faults=[failure.fault for _, failure in failures],
-        causes=[failure.cause.value for _, failure in failures],
-        errors=[failure.error for _, failure in failures],
+        queues=[each.queue for each in failed],
+        seqs=array(each.seq for each in failed),
+        faults=[each.failure.fault for each in failed],
+        causes=[each.failure.cause.value for each in failed],
+        errors=[each.failure.error for each in failed],
         initial=retry.initial,
         maximum=retry.max,
         max_attempts=retry.max_attempts,

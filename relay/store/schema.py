@@ -1,5 +1,6 @@
 """Installs and checks the schema. Migrations go forward only; the functions are replaced whole after them."""
 
+import time
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -17,11 +18,16 @@ def _sources(folder: str) -> list[str]:
 
 
 VERSION = len(_sources("migrations"))
+_MIGRATION_TAKES = 3
 
 
 class Installed(NamedTuple):
     version: int
     oldest_served: int  # releases written for this version, or a later one, work on it
+
+    @property
+    def serves_this_release(self) -> bool:
+        return self.oldest_served <= VERSION <= self.version
 
 
 def installed(caller: Caller) -> Installed:
@@ -33,11 +39,20 @@ def installed(caller: Caller) -> Installed:
 def require(caller: Caller) -> Installed:
     """Raises unless this release can use the schema."""
     found = installed(caller)
-    if not found.oldest_served <= VERSION <= found.version:
+    if not found.serves_this_release:
         fix = "run `relay migrate`" if found.version < VERSION else "upgrade outbox-relay"
         have = f"version {found.version}" if found.version else "version 0 (not installed)"
         raise SchemaError(f"the database's relay schema is {have} and this release needs version {VERSION}: {fix}")
     return found
+
+
+def require_unlocked(caller: Caller) -> None:
+    """For a command, which should not hang behind a migration that has been left open."""
+    deadline = time.monotonic() + _MIGRATION_TAKES
+    while pid := caller.call("schema_locker")[0][0]:
+        if time.monotonic() > deadline:
+            raise SchemaError(f"a migration (pid {pid}) has the relay schema locked: let it commit, or end it")
+        time.sleep(0.1)
 
 
 def script(since: int = 0) -> str:

@@ -1,7 +1,10 @@
 """A connection that notices silence, holds no session state, and is opened anew after an error."""
 
+import math
 import os
 import socket
+import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -20,6 +23,8 @@ from relay.store.queries import numbered, query
 from relay.store.retrying import Persistence
 
 T = TypeVar("T")
+
+_LAST_DATA_RECEIVED_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in struct tcp_info
 
 
 class Session:
@@ -58,9 +63,10 @@ class Session:
         """For the watchdog's thread: ends a wait on the socket that has gone on too long."""
         connection, deadline = self._connection, self._deadline
         if connection and deadline and deadline < time.monotonic():
-            self._was_cut = True
             with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(connection.fileno())) as duplicate:
-                duplicate.shutdown(socket.SHUT_RDWR)
+                if _silent_for(duplicate) > self._timeout:
+                    self._was_cut = True
+                    duplicate.shutdown(socket.SHUT_RDWR)
 
     def _persist(self, run: Callable[[Connection], T]) -> T:
         return self._persistence(lambda: self._try(run)) if self._persistence else self._try(run)
@@ -112,6 +118,14 @@ class Session:
             raise error_from_result(result) if has_code else psycopg.OperationalError(result.get_error_message())
         transformer.set_pgresult(result)
         return lambda: transformer.load_rows(0, result.ntuples, tuple)
+
+
+def _silent_for(link: socket.socket) -> float:
+    """The seconds since bytes last came in: on a slow link, a long answer is still an answer. Only Linux tells."""
+    if sys.platform != "linux" or link.family == socket.AF_UNIX:
+        return math.inf
+    info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED_MS.size)
+    return float(_LAST_DATA_RECEIVED_MS.unpack(info)[0]) / 1000
 
 
 class _Watchdog:

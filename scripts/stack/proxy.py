@@ -69,7 +69,7 @@ class Proxy:
 
         delivering = asyncio.create_task(deliver())
         with suppress(OSError):
-            while data := await reader.read(2**20):
+            while data := await reader.read(2**20 if self.bytes_a_second is None else 2**14):
                 await line.put((self._crossed_at(len(data)) + self._delay, data))
         await line.put((0, b""))
         await delivering

@@ -31,12 +31,11 @@ RETURN 'the message''s ' || CASE
     WHEN NOT relay.is_readable(message.payload::text) THEN 'payload'
 END || ' has bytes that are not valid in UTF-8';
 
+-- Any other part is taken, so that no write of the application fails, and holds only its key. A name could not be shown.
 CREATE OR REPLACE FUNCTION relay.refuse_unreadable() RETURNS trigger LANGUAGE plpgsql AS $$
-DECLARE
-    problem text := relay.encoding_problem(NEW);
 BEGIN
-    IF problem IS NOT NULL THEN
-        PERFORM relay.refuse(problem, 'Send UTF-8, or give other bytes as payload_bytes.');
+    IF NOT relay.is_readable(NEW.queue) THEN
+        PERFORM relay.refuse(relay.encoding_problem(NEW));
     END IF;
     RETURN NEW;
 END $$;
@@ -44,7 +43,7 @@ END $$;
 -- A database in UTF-8 checks its text itself, so its senders do not pay for this trigger.
 DO $$ BEGIN
     IF NOT relay.is_utf8() THEN
-        CREATE OR REPLACE TRIGGER refuse_unreadable BEFORE INSERT OR UPDATE OF queue, key, payload, headers
+        CREATE OR REPLACE TRIGGER refuse_unreadable BEFORE INSERT OR UPDATE OF queue
         ON relay.outbox FOR EACH ROW EXECUTE FUNCTION relay.refuse_unreadable();
     END IF;
 END $$;

@@ -1,12 +1,16 @@
 -- A message is in one of three places: waiting in the outbox, still there under a receipt, or archived in history.
 -- Whoever reads a view needs the right to run the functions in it, so these call none but relay.turn().
 
--- The outbox, less what is under a receipt. Plan: for each row, a short range of the receipts' primary key.
+-- The receipts, as their index receipts_numbers has them.
+CREATE OR REPLACE VIEW relay.indexed_receipts AS
+SELECT int8range(hashtext(queue), hashtext(queue), '[]') AS queue_hash, queue, seqs FROM relay.receipts;
+
+-- The outbox, less what is under a receipt. Plan: receipts_numbers for each row; `|| ''` rules out the primary key.
 CREATE OR REPLACE VIEW relay.undelivered AS
 SELECT o.ctid AS address, o.* FROM relay.outbox o
 WHERE o.stage <> 'push' OR NOT EXISTS (
-    SELECT FROM relay.receipts r
-    WHERE r.queue = o.queue AND r.last_seq BETWEEN o.seq AND o.seq + 65535 AND r.first_seq <= o.seq AND o.seq <@ r.seqs);
+    SELECT FROM relay.indexed_receipts r
+    WHERE r.queue_hash @> hashtext(o.queue)::bigint AND r.seqs @> o.seq AND r.queue || '' = o.queue);
 
 CREATE OR REPLACE VIEW relay.waiting AS
 SELECT o.id, o.queue, o.key, o.payload, o.payload_bytes, o.tombstone, o.headers,

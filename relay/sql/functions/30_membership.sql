@@ -27,12 +27,16 @@ BEGIN
 END $$;
 
 -- Renews a relay's lease, removes the members whose leases have run out, and returns all that remain.
--- The caller is not among them if another has removed it, or the server has started anew. Skips locked rows.
+-- The caller is not among them if another has removed it, or the server has started anew. There are none if the schema
+-- no longer serves the caller's `version`. Skips locked rows.
 CREATE OR REPLACE FUNCTION relay.renew_member(
-    me uuid, lease interval, reaches_kafka boolean, is_able boolean, troubles jsonb
+    me uuid, version integer, lease interval, reaches_kafka boolean, is_able boolean, troubles jsonb
 ) RETURNS SETOF relay.relays LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 BEGIN
+    IF (SELECT coalesce(m.oldest_served, m.version) FROM relay.migrations m ORDER BY m.version DESC LIMIT 1) > version THEN
+        RETURN;
+    END IF;
     UPDATE relay.relays r
     SET renewed_at = clock_timestamp(), expires_at = clock_timestamp() + lease, reaches_kafka = reaches_kafka,
         is_able = is_able, troubles = troubles

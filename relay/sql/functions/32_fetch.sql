@@ -38,7 +38,7 @@ BEGIN
 END $$;
 
 -- True for a queue that a relay must leave alone for now.
-CREATE OR REPLACE FUNCTION relay.is_closed(queue text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION relay.is_off_limits(queue text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN relay.is_paused(queue) OR EXISTS (SELECT FROM relay.queues WHERE name = queue);
 END $$;
@@ -58,7 +58,7 @@ SELECT queue, xid, due_at, key AS stored_key,
 FROM relay.outbox o WHERE stage = 'push';
 
 -- How far one page may reach from the number `first`, and the numbers on the way that are under receipts. The range is
--- short where many of its rows may be passed by, so that no one fetch takes long. Plan: the receipts' primary key.
+-- short where many of its rows may be passed by, so that no one fetch takes long. Plan: receipts_numbers.
 CREATE OR REPLACE FUNCTION relay.page_range(
     queue text, first bigint, cursor bigint, has_held_keys boolean, INOUT last bigint, OUT delivered int8multirange
 ) LANGUAGE plpgsql STABLE AS $$
@@ -66,12 +66,13 @@ DECLARE
     plain_range CONSTANT bigint := 2000000;
     range_past_held_keys CONSTANT bigint := 100000;
     range_past_receipts CONSTANT bigint := 20000;
+    hash bigint := hashtext(queue);
 BEGIN
     last := least(last, greatest(first, cursor) + CASE WHEN has_held_keys THEN range_past_held_keys ELSE plain_range END);
-    IF EXISTS (SELECT FROM relay.receipts r WHERE r.queue = page_range.queue AND r.last_seq >= first) THEN
+    IF EXISTS (SELECT FROM relay.indexed_receipts r WHERE r.queue_hash @> hash AND r.seqs && int8range(first, NULL)) THEN
         last := least(last, first + range_past_receipts);
-        SELECT range_agg(part) INTO delivered FROM relay.receipts r, unnest(r.seqs) part
-        WHERE r.queue = page_range.queue AND r.last_seq BETWEEN first AND last + 65535 AND r.first_seq <= last;
+        SELECT range_agg(part) INTO delivered FROM relay.indexed_receipts r, unnest(r.seqs) part
+        WHERE r.queue_hash @> hash AND r.seqs && int8range(first, greatest(first, last), '[]') AND r.queue || '' = page_range.queue;
     END IF;
 END $$;
 
@@ -104,20 +105,17 @@ BEGIN
         RETURN;
     END IF;
     FOR active IN
-        SELECT q.*, first.seq AS first, EXISTS (
-            SELECT FROM relay.outbox o WHERE o.queue = q.name AND o.stage = 'push' AND o.seq > last_seq OFFSET 0
-        ) AS is_misnumbered
-        FROM unnest(queues, cursors, lanes) WITH ORDINALITY q (name, cursor, lanes, place), LATERAL (
+        SELECT q.*, first.seq AS first FROM unnest(queues, cursors, lanes) WITH ORDINALITY q (name, cursor, lanes, place), LATERAL (
             SELECT o.seq FROM relay.outbox o
             WHERE o.queue = q.name AND o.stage = 'push' AND o.seq > least(q.cursor, late_bound)
               AND (o.seq > q.cursor OR NOT pg_visible_in_snapshot(o.xid, last_snapshot))
             ORDER BY o.seq LIMIT 1) first
     LOOP
-        IF active.is_misnumbered THEN
+        IF relay.is_ahead_of_sequence(active.name, 'push') THEN
             RETURN;
-        ELSIF relay.is_closed(active.name) THEN
+        ELSIF relay.is_off_limits(active.name) THEN
             pages := array_append(pages, jsonb_build_object(
-                'queue', active.name, 'end', count, 'reached', active.first - 1, 'is_closed', true));
+                'queue', active.name, 'end', count, 'reached', active.first - 1, 'is_off_limits', true));
             CONTINUE;
         END IF;
         held_keys := ARRAY(SELECT jsonb_array_elements_text(held -> active.name));
@@ -171,7 +169,7 @@ BEGIN
         me, queues, cursors, lanes, held, most, budget, last_snapshot, open_xids, bounds, young_bound);
 END $$;
 
--- Failed messages whose retry is due, up to `most` of each queue, and a summary as for relay.fetch(). Each was the
+-- Failed messages whose retry is due, up to `most`, and a summary as for relay.fetch(). Each was the
 -- first of its key when it failed, so it can go at any time. Plan: outbox_due.
 CREATE OR REPLACE FUNCTION relay.fetch_retries(queues text[], lanes bigint[], most integer, budget bigint)
 RETURNS SETOF relay.fetched LANGUAGE plpgsql STABLE AS $$
@@ -193,17 +191,17 @@ BEGIN
                 ORDER BY o.due_at, o.seq LIMIT most) oldest) found
         WHERE found.seqs IS NOT NULL
     LOOP
-        CONTINUE WHEN relay.is_closed(due.name);
+        CONTINUE WHEN relay.is_off_limits(due.name);
         FOREACH number IN ARRAY due.seqs LOOP
             SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.flags, NULL::jsonb
             INTO message FROM relay.fetchable f WHERE f.queue = due.name AND f.seq = number;
             RETURN NEXT message;
             count := count + 1;
             budget := budget - message.size;
-            EXIT WHEN budget <= 0;
+            EXIT WHEN count >= most OR budget <= 0;
         END LOOP;
         pages := array_append(pages, jsonb_build_object('queue', due.name, 'end', count));
-        EXIT WHEN budget <= 0;
+        EXIT WHEN count >= most OR budget <= 0;
     END LOOP;
     ending.summary := jsonb_build_object('pages', pages);
     RETURN NEXT ending;
@@ -225,5 +223,5 @@ BEGIN
         SELECT count(*) AS n FROM (
             SELECT FROM relay.undelivered o WHERE o.queue = q AND o.stage = 'push' AND o.seq <= last
             ORDER BY o.seq LIMIT 100000) waiting) counted
-    WHERE n > 0 AND NOT relay.is_closed(q);
+    WHERE n > 0 AND NOT relay.is_off_limits(q);
 END $$;

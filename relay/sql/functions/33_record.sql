@@ -2,7 +2,7 @@
 -- for a relay that has lost its membership: after a failover, a number that it remembers may be another message's.
 
 -- Records deliveries, a receipt for each element of the arrays. It does not touch the outbox, so no lock on a message
--- can hold it up, or let a later message be recorded before an earlier one.
+-- can hold it up, or let a later message be recorded before an earlier one. Only a repeat of the call can conflict.
 CREATE OR REPLACE FUNCTION relay.record_deliveries(
     me uuid, queues text[], seqs int8multirange[], counts integer[], keep_seconds float8[]
 ) RETURNS SETOF boolean LANGUAGE plpgsql AS $$
@@ -16,13 +16,13 @@ BEGIN
     END IF;
 END $$;
 
--- Records failed publishes of one queue. Returns how many of the messages are now dead, and those whose rows another
--- transaction has locked. An outage is retried at least every 5 seconds, because everything behind the message waits
+-- Records failed publishes under one retry policy. Returns the messages that are now dead, and those whose rows
+-- another transaction has locked. An outage is retried at least every 5 seconds, because everything behind the message waits
 -- for its retry. Plan: the primary key.
 CREATE OR REPLACE FUNCTION relay.record_failures(
-    me uuid, queue text, seqs bigint[], faults relay.fault[], causes text[], errors text[],
+    me uuid, queues text[], seqs bigint[], faults relay.fault[], causes text[], errors text[],
     initial interval, maximum interval, max_attempts integer
-) RETURNS TABLE (dead integer, locked bigint[]) LANGUAGE plpgsql AS $$
+) RETURNS TABLE (dead bigint[], locked bigint[]) LANGUAGE plpgsql AS $$
 DECLARE
     is_rejected boolean;
     is_dead boolean;
@@ -31,19 +31,21 @@ BEGIN
     IF NOT relay.begin_as_member(me) THEN
         RETURN;
     END IF;
-    SELECT 0, '{}' INTO dead, locked;
+    SELECT '{}', '{}' INTO dead, locked;
     FOR i IN 1 .. cardinality(seqs) LOOP
         is_rejected := faults[i] = 'message';
         SELECT o.ctid, o.due_at, o.rejections + is_rejected::integer AS rejections INTO m FROM relay.outbox o
-        WHERE o.queue = record_failures.queue AND o.stage = 'push' AND o.seq = seqs[i] FOR UPDATE SKIP LOCKED;
+        WHERE o.queue = queues[i] AND o.stage = 'push' AND o.seq = seqs[i] FOR UPDATE SKIP LOCKED;
         IF NOT FOUND THEN
             locked := locked || ARRAY(
-                SELECT o.seq FROM relay.outbox o WHERE o.queue = record_failures.queue AND o.stage = 'push' AND o.seq = seqs[i]);
+                SELECT o.seq FROM relay.outbox o WHERE o.queue = queues[i] AND o.stage = 'push' AND o.seq = seqs[i]);
             CONTINUE;
         END IF;
         CONTINUE WHEN m.due_at > clock_timestamp();  -- this call is a repeat
         is_dead := coalesce(is_rejected AND m.rejections >= max_attempts, false);
-        dead := dead + is_dead::integer;
+        IF is_dead THEN
+            dead := dead || seqs[i];
+        END IF;
         UPDATE relay.outbox SET
             attempts = attempts + 1, rejections = m.rejections, cause = causes[i], last_error = left(errors[i], 1000),
             stage = CASE WHEN is_dead THEN 'dead' ELSE stage END,

@@ -1,18 +1,40 @@
 -- The archiver moves the rows under receipts into history. Until it has, they must behave as if they had gone.
 
+-- A snapshot that lasts does not show a newer receipt. But an insert that conflicts with one raises a serialization
+-- failure, as it would have if the row itself had gone. So this tries one, and undoes it.
+CREATE OR REPLACE FUNCTION relay.fail_on_unseen_receipt(queue text, seq bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO relay.receipts (delivered_at, keep, first_seq, last_seq, count, queue, seqs)
+    VALUES (clock_timestamp(), '0', seq, seq, 1, queue, int8multirange(int8range(seq, seq + 1))) ON CONFLICT DO NOTHING;
+    RAISE SQLSTATE 'RL999';
+EXCEPTION WHEN SQLSTATE 'RL999' THEN
+    RETURN;
+END $$;
+
 -- An UPDATE or a DELETE passes by a message that has been delivered. Plan: the primary key.
 CREATE OR REPLACE FUNCTION relay.pass_by_delivered() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    IF EXISTS (SELECT FROM relay.undelivered o WHERE o.queue = OLD.queue AND o.stage = 'push' AND o.seq = OLD.seq) THEN
-        RETURN CASE TG_OP WHEN 'DELETE' THEN OLD ELSE NEW END;
+    IF NOT EXISTS (SELECT FROM relay.undelivered o WHERE o.queue = OLD.queue AND o.stage = 'push' AND o.seq = OLD.seq) THEN
+        RETURN NULL;
+    ELSIF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM relay.fail_on_unseen_receipt(OLD.queue, OLD.seq);
     END IF;
-    RETURN NULL;
+    RETURN CASE TG_OP WHEN 'DELETE' THEN OLD ELSE NEW END;
 END $$;
 
 -- Triggers fire in the order of their names, and this one comes before `admit`.
 CREATE OR REPLACE TRIGGER a_delivered_row_is_gone BEFORE UPDATE OR DELETE ON relay.outbox FOR EACH ROW
 WHEN (OLD.stage = 'push' AND current_setting('relay.archiving', true) IS DISTINCT FROM 'on')
 EXECUTE FUNCTION relay.pass_by_delivered();
+
+-- A receipt that outlived its rows could be taken for that of new ones, if the sequence were restarted too.
+CREATE OR REPLACE FUNCTION relay.drop_receipts() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM relay.receipts;
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE TRIGGER drop_receipts AFTER TRUNCATE ON relay.outbox EXECUTE FUNCTION relay.drop_receipts();
 
 -- Lets this transaction delete delivered rows, or stops that again.
 CREATE OR REPLACE FUNCTION relay.set_archiving(is_on boolean) RETURNS text LANGUAGE sql
@@ -46,18 +68,18 @@ BEGIN
     END IF;
 
     IF stuck = '{}' THEN
-        DELETE FROM relay.receipts WHERE (queue, last_seq, first_seq) = (r.queue, r.last_seq, r.first_seq);
+        DELETE FROM relay.receipts WHERE (delivered_at, queue, first_seq) = (r.delivered_at, r.queue, r.first_seq);
     ELSIF cardinality(stuck) < r.count OR NOT r.is_in_history THEN
         UPDATE relay.receipts
         SET is_in_history = true, count = cardinality(stuck),
             seqs = (SELECT range_agg(int8range(seq, seq + 1)) FROM unnest(stuck) seq)
-        WHERE (queue, last_seq, first_seq) = (r.queue, r.last_seq, r.first_seq);
+        WHERE (delivered_at, queue, first_seq) = (r.delivered_at, r.queue, r.first_seq);
     END IF;
     guard := relay.set_archiving(false);
 END $$;
 
 -- Archives receipts that were written after `after` and at least `age` ago, oldest first, for about 50 ms.
--- Returns the time to go on after, and whether it stopped short. Skips locked receipts. Plan: receipts_time.
+-- Returns the time to go on after, and whether it stopped short. Skips locked receipts. Plan: the primary key.
 CREATE OR REPLACE FUNCTION relay.archive_receipts(INOUT after timestamptz, age interval, OUT is_more boolean)
 LANGUAGE plpgsql AS $$
 DECLARE

@@ -41,6 +41,24 @@ BEGIN
     RETURN coalesce((SELECT max(seq) FROM relay.highest_stored()) > relay.last_seq(), false);
 END $$;
 
+-- The same for one queue, cheap enough for every fetch. Plan: one probe of the primary key.
+CREATE OR REPLACE FUNCTION relay.is_ahead_of_sequence(name text, in_stage relay.stage) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    last_seq bigint := relay.last_seq();
+BEGIN
+    RETURN EXISTS (SELECT FROM relay.outbox WHERE queue = name AND stage = in_stage AND seq > last_seq);
+END $$;
+
+-- The sequences that number pull queues and captures are left behind in the same way.
+CREATE OR REPLACE FUNCTION relay.mend_counters() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM setval(counter, highest) FROM (VALUES
+        ('relay.queues_number_seq'::regclass, (SELECT max(number) FROM relay.queues)),
+        ('relay.captures_number_seq', (SELECT max(number) FROM relay.captures))) counters (counter, highest)
+    WHERE highest > coalesce(pg_sequence_last_value(counter), 0);
+END $$;
+
 -- If the sequence is behind, lifts it past the stored numbers, and with it the messages that were sent since it fell
 -- back. Returns how many those were, or null if all was well. Senders wait while it works, and it waits for open ones
 -- for less time than it takes to declare a deadlock.
@@ -53,6 +71,7 @@ DECLARE
     lift bigint;
     lifted bigint;
 BEGIN
+    PERFORM relay.mend_counters();
     IF NOT relay.is_misnumbered() THEN
         RETURN NULL;
     END IF;
@@ -76,8 +95,6 @@ BEGIN
         ELSE o.headers END
     WHERE o.seq <= last_seq AND o.created_at > fell_back_at;
     GET DIAGNOSTICS lifted = ROW_COUNT;
-    PERFORM setval('relay.seq', last_seq + lift),
-            setval('relay.queues_number_seq', (SELECT max(number) FROM relay.queues)),
-            setval('relay.captures_number_seq', (SELECT max(number) FROM relay.captures));
+    PERFORM setval('relay.seq', last_seq + lift);
     RETURN lifted;
 END $$;

@@ -155,8 +155,7 @@ BEGIN
     lease := relay.positive('lease', coalesce(lease, q.lease));
     IF relay.is_paused(queue) THEN
         RETURN;
-    ELSIF EXISTS (SELECT FROM relay.outbox o WHERE o.queue = q.name AND o.stage = 'pull' AND o.seq > (SELECT relay.last_seq()))
-    THEN
+    ELSIF relay.is_ahead_of_sequence(q.name, 'pull') OR pg_sequence_last_value('relay.queues_number_seq') IS NULL THEN
         PERFORM relay.mend_numbering();
     END IF;
     SELECT * INTO floor FROM relay.floors f WHERE f.queue = q.name ORDER BY f.at DESC LIMIT 1;

@@ -96,7 +96,7 @@ BEGIN
     END IF;
 
     EXECUTE format('LOCK TABLE %s IN SHARE ROW EXCLUSIVE MODE', source);
-    PERFORM relay.drop_capture_functions(source);
+    PERFORM relay.drop_capture_functions(source), relay.mend_counters();
     DELETE FROM relay.captures c
     WHERE c.source = capture.source AND (c.queue, c.columns) <> (capture.queue, capture.columns);  -- and its backfill
     INSERT INTO relay.captures (source, queue, columns, tables)

@@ -144,13 +144,14 @@ DECLARE
 BEGIN
     problems := '{}';
     FOR q IN SELECT * FROM relay.queue_figures() f ORDER BY f.queue COLLATE "C" LOOP
-        rows := array_append(rows, to_jsonb(q) - 'routed');
+        rows := array_append(rows, to_jsonb(q) - 'routed' - 'oldest_ready_seconds');
         found := relay.queue_problems(q, newest_relay IS NOT NULL);
         IF q.kind = 'kafka' AND newest_relay IS NULL THEN
             unserved := unserved + (SELECT sum(value::bigint) FROM jsonb_each_text(q.counts - 'dead'));
-        ELSIF q.kind = 'kafka' AND NOT (q.paused OR is_explained) AND found <@ '[]' AND q.delivered_per_second = 0
-              AND q.oldest_due_seconds > 30 AND newest_relay < statement_timestamp() - interval '30 s' THEN
-            found := jsonb_build_array(jsonb_build_object('kind', 'stalled', 'queue', q.queue, 'seconds', q.oldest_due_seconds));
+        ELSIF q.kind = 'kafka' AND NOT (q.paused OR is_explained) AND q.delivered_per_second = 0
+              AND NOT found @? '$[*] ? (@.kind != "dead" && @.kind != "stuck_message")'
+              AND q.oldest_ready_seconds > 30 AND newest_relay < statement_timestamp() - interval '30 s' THEN
+            found := found || jsonb_build_object('kind', 'stalled', 'queue', q.queue, 'seconds', q.oldest_ready_seconds);
         END IF;
         FOR i IN 0 .. jsonb_array_length(found) - 1 LOOP
             problems := array_append(problems, found -> i);
@@ -182,7 +183,7 @@ BEGIN
             'lanes', (SELECT coalesce(jsonb_object_agg(queue, bit_count(lanes::bit(64))), '{}')
                       FROM relay.lanes WHERE relay = r.id)) ORDER BY name), '[]')
         INTO relays FROM relay.relays r WHERE expires_at > statement_timestamp();
-        outbox := relay.queue_status(problems <> '{}');
+        outbox := relay.queue_status(to_jsonb(problems) @? '$[*] ? (@.kind != "housekeeping" && !exists(@.queue ? (@ != null)))');
         queues := outbox.queues;
         problems := problems || outbox.problems
             || ARRAY(SELECT jsonb_build_object('kind', 'paused', 'queue', pattern) FROM relay.pauses)

@@ -130,7 +130,7 @@ BEGIN
 END $$;
 
 -- One step of act() through the receipts written by `until`: it archives some, so that history has every delivered
--- message, and returns true if there are more. It waits for a receipt that a relay is archiving. Plan: receipts_time.
+-- message, and returns true if there are more. It waits for a receipt that a relay is archiving. Plan: the primary key.
 CREATE OR REPLACE FUNCTION relay.act_on_receipts(selection jsonb, until timestamptz) RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off AS $$
 DECLARE
@@ -234,6 +234,7 @@ DECLARE
     met boolean;
     again boolean := progress -> 'again';
     receipts_until timestamptz := progress ->> 'receipts_until';
+    is_archived boolean := progress -> 'is_archived';
     delivered jsonb := coalesce(progress -> 'delivered', '["", 0, []]');
 BEGIN
     IF (action IN ('retry', 'discard', 'move', 'replay', 'purge')) IS NOT TRUE THEN
@@ -242,6 +243,9 @@ BEGIN
         PERFORM relay.refuse('select some messages by id, queue, key, state or time', 'The queue * selects them all.');
     ELSIF action = 'move' OR target IS NOT NULL THEN
         PERFORM relay.check_queue_name(target);
+    END IF;
+    IF coalesce(progress - 'started', '{}') = '{}' AND NOT dry_run AND action IN ('retry', 'move', 'replay') THEN
+        PERFORM relay.mend_numbering();  -- they draw numbers
     END IF;
     -- The outbox, then the receipts, then history: a message that is delivered meanwhile is still met.
     IF coalesce(progress - 'started', '{}') = '{}' AND action <> 'replay' AND state IS DISTINCT FROM 'delivered' THEN
@@ -255,19 +259,18 @@ BEGIN
         IF waiting IS NULL AND again THEN
             SELECT beginning, false INTO waiting, again;
         END IF;
-    ELSIF in_history AND receipts_until IS DISTINCT FROM '-infinity' THEN
+    ELSIF in_history AND is_archived IS NOT TRUE THEN
         receipts_until := coalesce(receipts_until, clock_timestamp());
-        IF NOT relay.act_on_receipts(selection, receipts_until) THEN
-            receipts_until := '-infinity';  -- done
-            IF action = 'purge' AND NOT dry_run THEN
-                PERFORM relay.purge_left_behind(condition);
-            END IF;
+        is_archived := NOT relay.act_on_receipts(selection, receipts_until);
+        IF is_archived AND action = 'purge' AND NOT dry_run THEN
+            PERFORM relay.purge_left_behind(condition);
         END IF;
     ELSIF in_history THEN
         SELECT * INTO delivered, count FROM relay.act_on_delivered(action, condition, target, dry_run, selection, delivered);
     END IF;
     progress := CASE WHEN waiting IS NOT NULL OR in_history AND delivered IS NOT NULL
         THEN jsonb_strip_nulls(jsonb_build_object(
-            'started', started, 'waiting', waiting, 'again', again, 'receipts_until', receipts_until, 'delivered', delivered))
+            'started', started, 'waiting', waiting, 'again', again, 'receipts_until', receipts_until,
+            'is_archived', is_archived, 'delivered', delivered))
     END;
 END $$;

@@ -17,7 +17,7 @@ FROM (VALUES
     ('{run,admin}', true, '{archive_receipts,mend_numbering,backlog}'),
     ('{run,admin}', false, '{wait_and_fetch,record_deliveries,add_member,renew_member,leave,status,recent_queues}'),
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible}'),
-    ('{}', false, '{wake,refuse_unreadable}'),
+    ('{}', false, '{wake,refuse_unreadable,drop_receipts}'),
     ('{}', true, '{pass_by_delivered}')
 ) e (access, pinned, names)
 JOIN pg_proc p ON p.proname = ANY (e.names) AND p.pronamespace = 'relay'::regnamespace;

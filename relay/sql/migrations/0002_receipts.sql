@@ -6,28 +6,27 @@ UPDATE relay.migrations SET oldest_served = 2 WHERE version = 2;
 
 -- A relay of schema version 1 knows nothing of receipts. Without these it stops at its next query.
 DROP FUNCTION IF EXISTS relay.heartbeat, relay.discover, relay.wait_and_fetch, relay.fetch, relay.fetch_retries,
-    relay.read_page, relay.late_floor, relay.settle, relay.fail, relay.archive, relay.wait;
+    relay.read_page, relay.late_floor, relay.settle, relay.fail, relay.archive, relay.wait, relay.is_closed;
 DROP TYPE relay.page;
 
--- Messages that Kafka has acknowledged, and whose rows are still in the outbox. No number is in two receipts.
+-- Messages that Kafka has acknowledged, and whose rows are still in the outbox.
 CREATE TABLE relay.receipts (
-    delivered_at timestamptz NOT NULL,
+    delivered_at timestamptz,
     keep interval NOT NULL,
     first_seq bigint,
-    last_seq bigint,
+    last_seq bigint NOT NULL,
     count integer NOT NULL,
     -- History has the messages, and only rows that were locked are left to delete.
     is_in_history boolean NOT NULL DEFAULT false,
     queue text COLLATE "C",
     seqs int8multirange NOT NULL,
-    PRIMARY KEY (queue, last_seq, first_seq),
-    -- This bounds the part of the primary key in which a number's receipt can lie.
-    CONSTRAINT receipts_span CHECK (last_seq - first_seq < 65536)
+    PRIMARY KEY (delivered_at, queue, first_seq),
+    -- No number is in two receipts, and this index finds the one that has it. With no extension, GiST takes only ranges.
+    CONSTRAINT receipts_numbers EXCLUDE USING gist (int8range(hashtext(queue), hashtext(queue), '[]') WITH &&, seqs WITH &&)
 ) WITH (
     autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false,
     toast_tuple_target = 8160  -- left uncompressed, since `seqs` is searched once for each row
 );
-CREATE INDEX receipts_time ON relay.receipts (delivered_at);
 
 -- Why the last publish failed, as a name that code can rely on. `last_error` has it in words.
 ALTER TABLE relay.outbox ADD cause text;

@@ -2,7 +2,8 @@
 SELECT relay.add_member(%(me)s, %(name)s, %(routes)s::text[], %(lease)s) IS NULL
 
 -- name: renew_member
-SELECT id, routes, is_able FROM relay.renew_member(%(me)s, %(lease)s, %(reaches_kafka)s, %(is_able)s, %(troubles)s)
+SELECT id, routes, is_able FROM relay.renew_member(
+    %(me)s, %(version)s, %(lease)s, %(reaches_kafka)s, %(is_able)s, %(troubles)s)
 
 -- name: leave
 SELECT relay.leave(%(me)s) IS NULL
@@ -25,26 +26,25 @@ SELECT relay.last_seq()
 -- name: remaining
 SELECT * FROM relay.remaining(%(queues)s::text[], %(last)s)
 
--- name: wait_and_fetch
--- The payload is expanded only here, on its way out, so the function never holds a copy of it.
+-- name: select_fetched
+-- Goes in front of the three below. A payload is expanded only here, on its way out, so no function holds a copy of it.
 SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
        date_part('epoch', created_at), flags, summary
-FROM relay.wait_and_fetch(
+FROM
+
+-- name: wait_and_fetch
+{select_fetched} relay.wait_and_fetch(
     %(quiet)s, %(timeout)s,
     %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(held)s::jsonb, %(most)s, %(budget)s,
     %(last_snapshot)s, %(open_xids)s, %(bounds)s, %(young_bound)s)
 
 -- name: fetch
-SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
-       date_part('epoch', created_at), flags, summary
-FROM relay.fetch(
+{select_fetched} relay.fetch(
     %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(held)s::jsonb, %(most)s, %(budget)s,
     %(last_snapshot)s, %(open_xids)s, %(bounds)s, %(young_bound)s)
 
 -- name: fetch_retries
-SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
-       date_part('epoch', created_at), flags, summary
-FROM relay.fetch_retries(%(queues)s::text[], %(lanes)s::bigint[], %(most)s, %(budget)s)
+{select_fetched} relay.fetch_retries(%(queues)s::text[], %(lanes)s::bigint[], %(most)s, %(budget)s)
 
 -- name: cleared
 SELECT relay.cleared(%(queues)s::text[], %(seqs)s::bigint[])
@@ -55,8 +55,8 @@ SELECT relay.record_deliveries(
 
 -- name: record_failures
 SELECT * FROM relay.record_failures(
-    %(me)s, %(queue)s, %(seqs)s::bigint[], %(faults)s::text[]::relay.fault[], %(causes)s::text[], %(errors)s::text[],
-    %(initial)s, %(maximum)s, %(max_attempts)s)
+    %(me)s, %(queues)s::text[], %(seqs)s::bigint[], %(faults)s::text[]::relay.fault[], %(causes)s::text[],
+    %(errors)s::text[], %(initial)s, %(maximum)s, %(max_attempts)s)
 
 -- name: archive_receipts
 SELECT * FROM relay.archive_receipts(%(after)s::timestamptz, %(age)s)

@@ -11,6 +11,12 @@ SELECT pg_advisory_xact_lock(hashtext('relay.migrate'), 0)
 -- Reads the catalog with a fresh snapshot: a cached lookup could miss what a concurrent migration just made.
 SELECT EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = 'relay' AND tablename = 'migrations')
 
+-- name: schema_locker
+SELECT min(l.pid) FROM pg_catalog.pg_locks l
+JOIN pg_catalog.pg_class c ON c.oid = l.relation JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
+WHERE n.nspname = 'relay' AND c.relname = 'migrations' AND l.mode = 'AccessExclusiveLock'
+  AND l.database = (SELECT oid FROM pg_catalog.pg_database WHERE datname = current_database())
+
 -- name: schema_version
 -- Through jsonb, because version 1 has no such column.
 SELECT version, coalesce((to_jsonb(m) ->> 'oldest_served')::integer, version)

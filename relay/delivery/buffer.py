@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import itemgetter
+from typing import NamedTuple
 
 from relay.delivery.holds import Holds, Outage
 from relay.failure import Failure
@@ -32,7 +33,14 @@ class Batch:
     is_suspect: bool = False  # goes to Kafka with no other queue's batch, so a rejection can be pinned on it
 
 
-class Backlog:
+class _Search(NamedTuple):
+    """A bad message lies at or below this number, and is looked for in batches of at most this many rows."""
+
+    last_seq: int
+    most_rows: int
+
+
+class Buffer:
     """Its public fields are for reading. Only its own methods change them."""
 
     def __init__(self, partition_of: Callable[[bytes, int], int], batch_limit: int, overhead: int) -> None:
@@ -43,12 +51,13 @@ class Backlog:
         self._offline: Collection[int] = ()
         self._keyless_turn = 0
         self._cleared: set[int] = set()
+        self._search: _Search | None = None
         self._needs_rewind = False
         self._rewound_from = -1
         self.cursor = 0
         self.generation = 0  # rises with each rewind; what was read under an older one is void
         self.is_caught_up = False
-        self.is_closed = False  # paused, or now a pull queue
+        self.is_off_limits = False  # paused, or now a pull queue
         self.in_hand: set[int] = set()
         self.waiting: dict[int, deque[Batch]] = {}
         self.in_flight: dict[int, Batch] = {}
@@ -70,7 +79,7 @@ class Backlog:
 
     def admit(self, page: Page, last_seq: int) -> None:
         """Takes in a page of the scan. A row that has failed before only holds its key; its retry comes by itself."""
-        self.cursor, self.is_caught_up, self.is_closed = page.reached, page.reached >= last_seq, page.is_closed
+        self.cursor, self.is_caught_up, self.is_off_limits = page.reached, page.reached >= last_seq, page.is_off_limits
         rows = page.rows
         if page.failed:
             for row in rows:
@@ -89,7 +98,7 @@ class Backlog:
 
     def admit_nothing(self, last_seq: int) -> None:
         """The scan found nothing new."""
-        self.cursor, self.is_caught_up, self.is_closed = last_seq, True, False
+        self.cursor, self.is_caught_up, self.is_off_limits = last_seq, True, False
 
     def miss_scan(self, late_bound: int | None, last_seq: int) -> None:
         """A scan left this queue out. Late commits that it would have found lie above the bound."""
@@ -103,8 +112,7 @@ class Backlog:
             if row[SEQ] not in self.in_hand:
                 [(partition, _)] = self._group([row])
                 self.in_hand.add(row[SEQ])
-                retry = replace(self._batch(partition, [row]), is_retry=True, is_suspect=True)
-                self.waiting.setdefault(partition, deque()).append(retry)
+                self.waiting.setdefault(partition, deque()).extend(self._suspects(partition, [row], 1, is_retry=True))
 
     def note_cleared(self, seqs: set[int]) -> None:
         self._cleared |= seqs & self.holds_to_review()
@@ -167,18 +175,19 @@ class Backlog:
         del self.in_flight[batch.partition]
         first = batch.rows[0]
         if failure.fault == "message":
-            self._end_outage(first[SEQ])
+            self._end_outage(first[SEQ])  # which starts the scan again
             if len(batch.rows) > 1 or not flew_alone:
                 self._split(batch)
                 return None
+            self._search = None
         else:
             self._drop(batch.rows[1:])
             self._begin_outage(first[SEQ], Outage(None if failure.fault == "topic" else batch.partition, failure))
         self.holds.hold_key(first[SEQ], first[KEY], failure)
         return first[SEQ]
 
-    def stall(self, batch: Batch) -> None:
-        """A batch has been in flight too long: stop gathering rows behind it."""
+    def hold_back(self, batch: Batch) -> None:
+        """The batch, or another that it waits for, has been in flight too long: stop gathering rows behind it."""
         if not self.holds.covers(batch.partition):
             self._begin_outage(batch.rows[0][SEQ], Outage(batch.partition, None))
 
@@ -205,14 +214,20 @@ class Backlog:
         self.generation += 1
 
     def _split(self, batch: Batch) -> None:
-        if batch.generation != self.generation or self.holds.covers(batch.partition):
-            self.forget(map(seq_of, batch.rows))
-            self._rewind()
-            return
         step = -(-len(batch.rows) // _PIECES)
-        pieces = [self._batch(batch.partition, batch.rows[at : at + step]) for at in range(0, len(batch.rows), step)]
-        line = self.waiting.setdefault(batch.partition, deque())
-        line.extendleft(replace(piece, is_retry=batch.is_retry, is_suspect=True) for piece in reversed(pieces))
+        if batch.generation == self.generation and not self.holds.covers(batch.partition):
+            pieces = self._suspects(batch.partition, batch.rows, step, batch.is_retry)
+            self.waiting.setdefault(batch.partition, deque()).extendleft(reversed(pieces))
+            return
+        # The scan has started again meanwhile, so these rows must come with it. What the rejection showed is kept.
+        known = self._search or _Search(0, step)
+        self._search = _Search(max(known.last_seq, *map(seq_of, batch.rows)), min(known.most_rows, step))
+        self.forget(map(seq_of, batch.rows))
+        self._rewind()
+
+    def _suspects(self, partition: int, rows: list[Row], step: int, is_retry: bool) -> list[Batch]:
+        pieces = (self._batch(partition, rows[start : start + step]) for start in range(0, len(rows), step))
+        return [replace(piece, is_retry=is_retry, is_suspect=True) for piece in pieces]
 
     def _begin_outage(self, seq: int, outage: Outage) -> None:
         if self.holds.outages.get(seq, outage).partition != outage.partition:
@@ -248,6 +263,13 @@ class Backlog:
         return [(partition, group) for partition, group in enumerate(groups) if group]
 
     def _cut(self, partition: int, rows: list[Row]) -> Iterator[Batch]:
+        for batch in self._cut_by_size(partition, rows):
+            if self._search and min(map(seq_of, batch.rows)) <= self._search.last_seq:
+                yield from self._suspects(partition, batch.rows, self._search.most_rows, is_retry=False)
+            else:
+                yield batch
+
+    def _cut_by_size(self, partition: int, rows: list[Row]) -> Iterator[Batch]:
         whole = self._batch(partition, rows)
         if whole.bytes <= self._batch_limit:
             yield whole
