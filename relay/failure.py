@@ -19,10 +19,12 @@ class Cause(StrEnum):
     forbidden = "forbidden"
     illegal_name = "illegal_name"
     topic_error = "topic_error"
+    no_transactions = "no_transactions"
+    taken_back = "taken_back"  # through no fault of its own, so it is sent again at once and nothing is recorded
 
 
 _MESSAGE_CAUSES = {Cause.rejected, Cause.unreadable}
-_PARTITION_CAUSES = {Cause.offline, Cause.no_answer, Cause.partition_error}
+_PARTITION_CAUSES = {Cause.offline, Cause.no_answer, Cause.partition_error, Cause.taken_back}
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,6 @@ class Failure:
         if self.cause in _MESSAGE_CAUSES:
             return "message"
         return "partition" if self.cause in _PARTITION_CAUSES else "topic"
+
+
+TAKEN_BACK = Failure(Cause.taken_back, "taken back")

@@ -12,6 +12,7 @@ class Kind(StrEnum):
     schema = "schema"
     relay_cut_off = "relay_cut_off"
     outage = "outage"
+    transaction_unknown = "transaction_unknown"
     too_many_stuck_keys = "too_many_stuck_keys"
     too_many_queues = "too_many_queues"
     kafka_slow = "kafka_slow"
@@ -25,7 +26,12 @@ _RANKS = {kind: place for place, kind in enumerate(Kind)}
 # With one of these a relay publishes nothing, so it leaves its share to any other that can.
 STOPS_THE_RELAY = {Kind.database_unreachable, Kind.database_busy, Kind.database_error, Kind.schema, Kind.relay_cut_off}
 # With one of these, a queue or a partition waits although nobody asked it to and no message is to blame.
-MAKES_UNREADY = STOPS_THE_RELAY | {Kind.outage, Kind.too_many_stuck_keys, Kind.too_many_queues}
+MAKES_UNREADY = STOPS_THE_RELAY | {
+    Kind.outage,
+    Kind.transaction_unknown,
+    Kind.too_many_stuck_keys,
+    Kind.too_many_queues,
+}
 # Status finds these in the outbox by itself.
 KNOWN_TO_THE_DATABASE = {Kind.outage, Kind.stuck_keys, Kind.paused}
 

@@ -1,13 +1,13 @@
 """The real transitions of a pipeline, against a model of PostgreSQL and Kafka."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from uuid import UUID
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
-from relay.config.model import Config
+from relay.config.model import Config, Delivery
 from relay.delivery.buffer import Buffer
 from relay.delivery.lanes import ALL_LANES, share
 from relay.delivery.late_commits import LateCommits
@@ -16,16 +16,16 @@ from relay.delivery.pacing import Pace
 from relay.delivery.queues import Queues
 from relay.delivery.rounds import hold_back, take_round
 from relay.delivery.scanning import Scanner
-from relay.failure import Cause, Failure
-from relay.kafka.topics import Topic
+from relay.failure import TAKEN_BACK, Cause, Failure
+from relay.kafka.topic import Settings, Topic
 from relay.store.membership import LANES, Member
-from relay.store.reading import Fetched, Page, Snapshot
+from relay.store.reading import Fetched, Page, Reviewed, Snapshot
 
 ME, OTHER = UUID(int=1), UUID(int=2)
 CONFIG = Config(database={"url": "host=x"}, kafka={}, routes=[{"queue": name, "topic": "t"} for name in "ab"])
 LIMIT = 350  # four records
 LANE_OF = {b"0": 0, b"1": 1, b"5": LANES - 1, None: 0}  # the last is the other relay's while it is there
-CAUSES = [Cause.rejected, Cause.offline, Cause.missing_topic]
+CAUSES = [Cause.rejected, Cause.offline, Cause.missing_topic, TAKEN_BACK.cause]
 
 
 @dataclass
@@ -38,7 +38,16 @@ class Stored:
 
 
 def row(seq, key):
-    return seq, key, b"", b"", None, 1, 0.0, 0, None
+    return seq, key, b"", b"", None, 1, 0.0, None, 0, None
+
+
+def parcels_of_a_round(queues, topic, occupied=()):
+    taken = take_round(queues, lambda _: topic, {Delivery.at_least_once: occupied}, now=0)
+    return list(taken.parcels[Delivery.at_least_once].values())
+
+
+def landed(parcel, failure):
+    return replace(parcel.flight(), failure=failure)
 
 
 class Database:
@@ -84,7 +93,8 @@ class Database:
             Page(queue, [row(seq, m.key) for seq, m in self.mine(queue, lanes).items() if m.failed])
             for queue, lanes in review.lanes.items()
         ]
-        return retries, {seq for _, seq in review.holds if not (seq in self.waiting and self.waiting[seq].failed)}
+        cleared = {seq for _, seq in review.holds if not (seq in self.waiting and self.waiting[seq].failed)}
+        return Reviewed(retries, paused=[], in_doubt=set()), cleared
 
 
 class Relaying(RuleBasedStateMachine):
@@ -155,7 +165,7 @@ class Relaying(RuleBasedStateMachine):
     @rule()
     def send(self):
         occupied = {(parcel.topic, parcel.partition) for parcel in self.flights}
-        for parcel in take_round(self.queues, lambda _: self.topic, occupied, LIMIT):
+        for parcel in parcels_of_a_round(self.queues, self.topic, occupied):
             assert parcel.bytes <= LIMIT
             assert (parcel.topic, parcel.partition) not in occupied
             self.flights.append(parcel)
@@ -175,7 +185,7 @@ class Relaying(RuleBasedStateMachine):
         self.flights.remove(parcel)
         if answer is None:
             self.published.update(seq for _, batch in parcel.parts for seq, *_ in batch.rows)
-        self.gathered.land(parcel, answer and Failure(answer, "error"), self.queues)
+        self.gathered.land(landed(parcel, answer and Failure(answer, "error")), self.queues)
 
     @rule()
     def record(self):
@@ -201,9 +211,13 @@ class Relaying(RuleBasedStateMachine):
     def change_members(self, alone):
         self.queues.follow_members([Member(id, ("*",), True) for id in ([ME] if alone else [ME, OTHER])])
 
-    @rule(partitions=st.integers(1, 3))
-    def change_partitions(self, partitions):
-        self.topic = Topic(leaders=(0,) * partitions)
+    @rule(partitions=st.integers(1, 3), most_bytes=st.sampled_from([None, LIMIT]))
+    def change_topic(self, partitions, most_bytes):
+        self.topic = Topic(leaders=(0,) * partitions, settings=Settings(False, most_bytes))
+
+    @rule(queue=st.sampled_from("ab"))
+    def pause_and_resume(self, queue):
+        self.queues.open[queue].buffer.drop_waiting()
 
     def teardown(self):
         """A bad message is found even if every flight is overdue. Once the faults stop, everything is delivered, with
@@ -252,7 +266,7 @@ def take(buffer):
 
 def test_a_retry_that_stalls_on_another_partition_lifts_no_hold_without_a_rewind():
     buffer = Buffer(lambda key, count: 1, batch_limit=100, overhead=0)
-    buffer.follow_topic(2, offline=())
+    buffer.follow_topic(2, offline=(), batch_limit=100)
     buffer.admit(Page("q", [row(1, None)], reached=1), last_seq=9)
     [batch] = take(buffer)
     buffer.fail(batch, Failure(Cause.offline, "offline"), flew_alone=True)
@@ -308,7 +322,7 @@ def test_queues_that_share_a_partition_take_turns():
         queue.buffer.admit(Page(queue.name, [row(seq, b"k") for seq in range(first, first + 8)]), last_seq=200)
         queues.note_rows(queue)
     turns = []
-    while parcels := take_round(queues, lambda _: Topic(leaders=(0,)), (), LIMIT):
+    while parcels := parcels_of_a_round(queues, Topic(leaders=(0,))):
         turns += [queue.name for queue, _ in parcels[0].parts]
-        Outcomes().land(parcels[0], None, queues)
+        Outcomes().land(landed(parcels[0], None), queues)
     assert turns == ["a", "b", "a", "b"]

@@ -24,7 +24,7 @@ def fail_fatally(producer):
 def test_a_fatal_error_fails_the_batch_without_blame_and_replaces_the_producer(when, kafka, topic, stack):
     properties = {"bootstrap.servers": kafka.bootstrap}
     topics = stack.enter_context(closing(Topics(properties)))
-    publisher = stack.enter_context(closing(PlainPublisher(properties, topics, lambda: None)))
+    publisher = stack.enter_context(closing(PlainPublisher(properties, topics, lambda: True, lambda: None)))
     wait_for(lambda: topics.get(topic))
 
     def send(value):
@@ -57,9 +57,9 @@ def test_a_flight_is_not_delivered_while_there_is_no_producer(kafka, topic, stac
     working = {"bootstrap.servers": kafka.bootstrap}
     broken = working | {"sasl.username": "u", "sasl.password.file": str(tmp_path / "gone"), "socket.timeout.ms": "100"}
     topics = stack.enter_context(closing(Topics(working)))
-    publisher = stack.enter_context(closing(PlainPublisher(broken, topics, lambda: None)))
+    publisher = stack.enter_context(closing(PlainPublisher(broken, topics, lambda: True, lambda: None)))
     wait_for(lambda: topics.get(topic))
     publisher.send([Flight(None, topic, 0, iter([(b"k", b"1", [])]), 1, 1)])
-    [flight] = wait_for(lambda: publisher.wait(0.01) or publisher.landed())
+    [flight] = wait_for(lambda: publisher.wait(0.01) and publisher.landed())
     assert "gone cannot be read" in flight.failure.error
     assert kafka.count(topic) == 0

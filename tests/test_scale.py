@@ -59,7 +59,7 @@ def test_each_operation_reads_only_its_own_rows(db, statistics):
     me, lanes = join(db), 2**60 - 1
     operations = [
         f"SELECT {fetch_call(me, 'push', 10, 9999)}",
-        f"SELECT relay.fetch_retries('{{push}}', '{{{lanes}}}', 10, 9999)",
+        f"SELECT relay.review('{{push}}', '{{{lanes}}}', 10, 9999)",
         f"SELECT relay.record_deliveries('{me}', '{{push}}', ARRAY['{{[5,7]}}'::int8multirange], '{{3}}', '{{60}}')",
         "SELECT relay.archive_receipts(NULL, '0')",
         f"SELECT relay.record_failures('{me}', '{{push}}', '{{8000}}', '{{message}}', '{{rejected}}', '{{bad}}', '1s', '1s', NULL)",

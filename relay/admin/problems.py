@@ -14,7 +14,8 @@ _RESUMES = "the relay resumes by itself"
 _OUTAGE_FIXES = {
     Cause.unreachable: f"bring Kafka back; {_RESUMES}",
     Cause.missing_topic: "create the topic; after a typo, `relay move {selected} --to QUEUE`",
-    Cause.forbidden: "grant the relay's Kafka user Write and Describe on the topic",
+    Cause.forbidden: "grant the relay's Kafka user Write and Describe on the topic, and for exactly-once Read too",
+    Cause.no_transactions: "mend what the error names, or give its route `delivery: at-least-once`",
     Cause.illegal_name: "give its route a legal topic, or `relay move {selected} --to QUEUE`",
     Cause.offline: f"bring its broker back; {_RESUMES}",
     Cause.no_answer: f"look at the broker and the network to it; {_RESUMES}",
@@ -25,6 +26,7 @@ _RELAY_FIXES = {
     Kind.database_busy: f"end the lock or the shortage that the error names; {_RESUMES}",
     Kind.database_error: f"mend what the error names; {_RESUMES}. For a right: SELECT relay.grant('run', 'ROLE')",
     Kind.relay_cut_off: "run `relay check` where it runs",
+    Kind.transaction_unknown: f"bring Kafka's brokers back, or mend what the error names; {_RESUMES}",
     Kind.too_many_stuck_keys: "mend the cause and `relay retry {selected} --state retrying`, or discard those messages",
     Kind.too_many_queues: "empty or merge some queues, or divide them among relays with different routes",
     Kind.kafka_slow: "raise the quota, or look at the broker and the network to it; messages go on at its pace",
@@ -108,6 +110,11 @@ _EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
     "stalled": lambda p: Words(
         f"{p['queue']} has stood still for {span(p['seconds'])}, and no relay says why.",
         "look at the relays' logs and /readyz, and restart them",
+    ),
+    "in_doubt": lambda p: Words(
+        f"A relay has gone in the middle of a Kafka transaction, and {', '.join(p['queues'])} waits for its outcome.",
+        "a running relay asks Kafka within seconds. If Kafka can never tell, "
+        f"`SELECT relay.give_up_transaction('{p['transactional_id']}')` has its messages sent again, perhaps twice",
     ),
     "row_locked": lambda p: Words(
         f"Message {p['id']} of {p['queue']} is due, but a transaction has its row locked.", _end_session(p)

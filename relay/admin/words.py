@@ -1,4 +1,10 @@
-"""Counts and lengths of time, as people say them."""
+"""Counts and times, as people say them."""
+
+from datetime import datetime
+
+
+def moment(time: datetime) -> str:
+    return time.astimezone().isoformat(" ", "seconds")
 
 
 def span(seconds: float | None) -> str:

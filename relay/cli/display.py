@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
-from relay.admin.words import span
+from relay.admin.words import moment, span
 from relay.store.operating import StoredMessage
 from relay.telemetry.logs import printable
 
@@ -24,7 +24,7 @@ def console() -> Console:
 
 def plain(value: object, style: str = "") -> Text:
     if isinstance(value, datetime):
-        value = value.astimezone().isoformat(" ", "seconds")
+        value = moment(value)
     return Text("" if value is None else printable(str(value)), style)
 
 

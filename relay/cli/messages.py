@@ -12,7 +12,7 @@ from rich.table import Column
 from relay.cli import display
 from relay.cli.display import plain
 from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
-from relay.cli.selection import ById, ByKey, ByQueue, ByState, Since, select
+from relay.cli.selection import ById, ByKey, ByQueue, ByState, Since, Until, select
 from relay.store import operating
 from relay.store.operating import Selection, StoredMessage
 
@@ -24,12 +24,13 @@ def list_(
     key: ByKey = None,
     state: ByState = None,
     since: Since = None,
+    until: Until = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, help="The most to list.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List messages: the undelivered in their order, then the delivered, newest first."""
     with database(config) as caller:
-        rows = operating.find(caller, select(caller, id, queue, key, state, since), limit + 1)
+        rows = operating.find(caller, select(caller, id, queue, key, state, since, until), limit + 1)
     if as_json:
         print_json([_for_json(row) for row in rows[:limit]])
         return

@@ -25,15 +25,24 @@ Since = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+Until = Annotated[str | None, typer.Option("--until", help="Up to then, as for --since.", rich_help_panel=_PANEL)]
 
 
 def select(
-    caller: Caller, id: UUID | None, queue: str | None, key: str | None, state: State | None, since: str | None
+    caller: Caller,
+    id: UUID | None,
+    queue: str | None,
+    key: str | None,
+    state: State | None,
+    since: str | None,
+    until: str | None,
 ) -> Selection:
-    return Selection(id, queue, key, state, None if since is None else _moment(caller, since, "--since"))
+    return Selection(id, queue, key, state, _moment(caller, since, "--since"), _moment(caller, until, "--until"))
 
 
-def _moment(caller: Caller, text: str, option: str) -> datetime:
+def _moment(caller: Caller, text: str | None, option: str) -> datetime | None:
+    if text is None:
+        return None
     with suppress(ValueError):
         return operating.ago(caller, duration(text))
     with suppress(ValueError):

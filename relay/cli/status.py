@@ -66,16 +66,26 @@ def _render(report: Status) -> Iterator[RenderableType]:
 def _queues(queues: list[QueueStatus]) -> RenderableType:
     states = [name for name in _STATES if name == "ready" or any(queue["counts"][name] for queue in queues)]
     headings = [*(name.upper() for name in states), "OLDEST", "RATE/S"]
-    listing = display.table(Column("QUEUE", overflow="fold"), *(Column(name, justify="right") for name in headings))
+    listing = display.table(
+        Column("QUEUE", overflow="fold"), *(Column(name, justify="right") for name in headings), "DELIVERY"
+    )
     behind = sorted(queues, key=lambda queue: queue["oldest_due_seconds"] or 0, reverse=True)[:_MOST_QUEUES]
     for queue in sorted(behind, key=lambda queue: queue["queue"]):
         notes = [note for note, on in (("pull", queue["kind"] == "pull"), ("paused", queue["paused"])) if on]
         name = plain(queue["queue"]) + plain(f" ({', '.join(notes)})" if notes else "", "dim")
         counts = [_count(state, queue["counts"][state], queue["approximate"]) for state in states]
-        listing.add_row(name, *counts, span(queue["oldest_due_seconds"]), f"{queue['delivered_per_second']:,}")
+        listing.add_row(
+            name, *counts, span(queue["oldest_due_seconds"]), f"{queue['delivered_per_second']:,}", _delivery(queue)
+        )
     if len(queues) > _MOST_QUEUES:
         return Group(listing, f"These are the {_MOST_QUEUES} furthest behind, of {len(queues):,}. --json has them all.")
     return listing
+
+
+def _delivery(queue: QueueStatus) -> Text:
+    if queue["kind"] == "pull" or not queue["delivery"]:
+        return plain("-", "dim")
+    return plain(queue["delivery"]) + plain(f": {queue['delivery_reason']}", "dim")
 
 
 def _count(state: str, count: int, is_approximate: bool) -> Text:

@@ -70,6 +70,8 @@ def _explain(detail: ErrorDetails) -> str:
         valid = list(_SECTIONS[tuple(part for part in parents if isinstance(part, str))].model_fields)
         nearest = get_close_matches(str(key).lower(), valid, n=1, cutoff=0.5)
         return f"unknown key. {f'Did you mean {nearest[0]!r}? ' if nearest else ''}Valid keys: {', '.join(valid)}"
+    if detail["type"] == "enum":
+        return f"{detail['input']!r} is not known: write {detail['ctx']['expected']}"
     if detail["type"] == "missing":
         variable = _VARIABLES.get(str(key))
         return f"required: set it in a file given with -c, or set {variable}" if variable else "required"

@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from enum import StrEnum
 from functools import cache
 from pathlib import Path
 from string import Formatter
@@ -107,10 +108,16 @@ class Retry(Section):
         return self
 
 
+class Delivery(StrEnum):
+    at_least_once = "at-least-once"
+    exactly_once = "exactly-once"
+
+
 class Route(Section):
     queue: Name
     topic: Annotated[str, template("queue")] = "{queue}"
     headers: dict[Name, Annotated[str, template("id", "queue", "seq", "created_at")]] = {}
+    delivery: Delivery | None = None  # by default, exactly once if the topic is compacted
     id_header: Name = "id"
     retry: Retry = Retry()
     keep_delivered: Duration = timedelta(hours=24)

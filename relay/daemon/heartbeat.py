@@ -1,5 +1,6 @@
 """Renews a relay's lease. It does nothing else, and reads no message, so that nothing else can delay it."""
 
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from uuid import UUID
@@ -51,8 +52,9 @@ class Heartbeat:
                 raise
             members = ()
         if any(member.id == self._me for member in members):
-            # A lease counts from when it was asked for.
-            self.lease = Lease(members, self._session.tried_at + self._length.total_seconds())
+            valid_until = self._session.tried_at + self._length.total_seconds()  # from when it was asked for
+            has_run_out = time.monotonic() >= self.lease.valid_until
+            self.lease = Lease(members, valid_until, self.lease.term + has_run_out)
         else:
             self.is_lost = True
 

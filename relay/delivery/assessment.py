@@ -12,7 +12,10 @@ def queue_troubles(queues: Queues) -> Iterator[Trouble]:
     if queues.is_overflowing:
         yield Trouble(Kind.too_many_queues, f"more than {MOST_QUEUES:,} queues have messages, and the rest wait")
     for queue in queues.served():
-        if queue.buffer.is_off_limits:
+        if queue.name in queues.in_doubt:
+            summary = f"{queue.name} waits for the outcome of a transaction of a relay that has gone"
+            yield Trouble(Kind.outage, summary, queue.name)
+        elif queue.buffer.is_off_limits:
             yield Trouble(Kind.paused, f"{queue.name} is paused, or has become a pull queue", queue.name)
         elif queue.buffer.holds:
             yield from _holds(queue)

@@ -56,6 +56,7 @@ class Buffer:
         self._rewound_from = -1
         self.cursor = 0
         self.generation = 0  # rises with each rewind; what was read under an older one is void
+        self.restarts = 0
         self.is_caught_up = False
         self.is_off_limits = False  # paused, or now a pull queue
         self.in_hand: set[int] = set()
@@ -136,13 +137,13 @@ class Buffer:
 
     # What Kafka says.
 
-    def follow_topic(self, partitions: int, offline: Collection[int]) -> bool:
-        """Adopts the topic's partitions. False while batches sent under the old count are still in flight."""
+    def follow_topic(self, partitions: int, offline: Collection[int], batch_limit: int) -> bool:
+        """Adopts the topic's partitions and size limit. False while batches cut under the old are still in flight."""
         self._offline = offline
-        if partitions and partitions != self._partitions:
+        if partitions and (partitions, batch_limit) != (self._partitions, self._batch_limit):
             if self.in_flight:
                 return False
-            self._partitions = partitions
+            self._partitions, self._batch_limit = partitions, batch_limit
             self._regroup()
         return True
 
@@ -165,6 +166,11 @@ class Buffer:
 
     def succeed(self, batch: Batch) -> None:
         del self.in_flight[batch.partition]
+
+    def take_back(self, batch: Batch) -> None:
+        """It was not delivered, through no fault of its own."""
+        del self.in_flight[batch.partition]
+        self._put_back(batch, [batch])
 
     def fail(self, batch: Batch, failure: Failure, flew_alone: bool) -> int | None:
         """Returns the message to record the failure on, or None if it only narrowed down the search for a bad one.
@@ -193,8 +199,14 @@ class Buffer:
 
     def restart(self) -> None:
         """For a change of lanes or partitions, after which a retry may no longer speak for the outage that it held."""
+        self.restarts += 1
         self.holds.lift_outages(self.holds.outages)
         self._rewind()
+
+    def drop_waiting(self) -> None:
+        """The queue has been paused, perhaps so that messages can be removed: they must be read again."""
+        if self.waiting:
+            self._rewind()
 
     def _regroup(self) -> None:
         """Sorts the waiting rows into the new partitions. If any row may have been passed by, it starts again."""
@@ -215,15 +227,18 @@ class Buffer:
 
     def _split(self, batch: Batch) -> None:
         step = -(-len(batch.rows) // _PIECES)
+        if not self._put_back(batch, self._suspects(batch.partition, batch.rows, step, batch.is_retry)):
+            known = self._search or _Search(0, step)  # what the rejection showed is kept for when the rows come again
+            self._search = _Search(max(known.last_seq, *map(seq_of, batch.rows)), min(known.most_rows, step))
+
+    def _put_back(self, batch: Batch, pieces: list[Batch]) -> bool:
+        """At the head of its line. False if rows behind it have been dropped meanwhile: then it must come with them."""
         if batch.generation == self.generation and not self.holds.covers(batch.partition):
-            pieces = self._suspects(batch.partition, batch.rows, step, batch.is_retry)
             self.waiting.setdefault(batch.partition, deque()).extendleft(reversed(pieces))
-            return
-        # The scan has started again meanwhile, so these rows must come with it. What the rejection showed is kept.
-        known = self._search or _Search(0, step)
-        self._search = _Search(max(known.last_seq, *map(seq_of, batch.rows)), min(known.most_rows, step))
+            return True
         self.forget(map(seq_of, batch.rows))
         self._rewind()
+        return False
 
     def _suspects(self, partition: int, rows: list[Row], step: int, is_retry: bool) -> list[Batch]:
         pieces = (self._batch(partition, rows[start : start + step]) for start in range(0, len(rows), step))

@@ -12,8 +12,8 @@ from relay.delivery.queues import MOST_QUEUES, Queues
 from relay.delivery.scanning import PAGE_BYTES, PAGE_ROWS, Review, Scan, Scanner
 from relay.store import membership, reading
 from relay.store.background import Background
-from relay.store.membership import Claim
-from relay.store.reading import Fetched, Page, Wait
+from relay.store.membership import Claim, Destination
+from relay.store.reading import Fetched, Reviewed, Wait
 from relay.store.session import Session
 from relay.telemetry import logs
 
@@ -37,6 +37,7 @@ class _Plan:
     mends_numbering: bool
     search: _Search | None = None
     claims: list[Claim] = field(default_factory=list)
+    destinations: list[Destination] = field(default_factory=list)
     review: Review | None = None
     scan: Scan | None = None
     scan_not_before: float = 0
@@ -50,7 +51,7 @@ class _Trip:
     next_due_in: float | None = None
     searched_at: float = 0
     granted: dict[str, int] = field(default_factory=dict)
-    retries: list[Page] = field(default_factory=list)
+    reviewed: Reviewed | None = None
     cleared: set[int] = field(default_factory=set)
     parse_scan: Callable[[], Fetched | None] = lambda: None
     ended_at: float = 0
@@ -80,7 +81,7 @@ class Fetcher:
     def start(self) -> None:
         """Starts the next trip, if there is anything to go for."""
         plan = self._plan(time.monotonic())
-        if plan.search or plan.claims or plan.review or plan.scan:
+        if plan.search or plan.claims or plan.destinations or plan.review or plan.scan:
             self._background.start(partial(self._travel, plan))
 
     def absorb(self) -> None:
@@ -92,16 +93,18 @@ class Fetcher:
         if plan.scan and not (fetched and self._scanner.follows(fetched)):
             self.is_lost = True
             return
-        if plan.claims:
-            self._absorb_grants(plan.claims, trip)
         if plan.search:
             self._absorb_search(plan.search, trip)
         if plan.scan and fetched:
             self._absorb_scan(plan.scan, fetched, trip.ended_at)
-        if plan.review:
-            self._scanner.absorb_review(plan.review, trip.retries, trip.cleared)
-            self._pace.reviewed(trip.ended_at, len(plan.review.lanes), len(plan.review.holds))
+        if plan.review and trip.reviewed:
+            self._scanner.absorb_review(plan.review, trip.reviewed, trip.cleared)
+            self._pace.reviewed(
+                trip.ended_at, len(plan.review.lanes), len(plan.review.holds) + len(trip.reviewed.in_doubt)
+            )
             self.reviews += 1
+        if plan.claims:
+            self._absorb_grants(plan.claims, trip)
 
     def close(self) -> None:
         self._background.close()
@@ -114,6 +117,7 @@ class Fetcher:
             plan.search = _Search(queues.known(leaving_out=idle), idle, routed=list(queues.open))
         if pace.is_claim_due(now):
             plan.claims = queues.claims()
+        plan.destinations = queues.take_new_modes()
         if pace.is_review_due(now):
             plan.review = self._scanner.plan_review()
         if pace.begin_sweep(now):
@@ -136,12 +140,14 @@ class Fetcher:
             logs.event("sequence.mended", logging.WARNING, renumbered=renumbered)
         if plan.claims:
             trip.granted = membership.claim_lanes(session, self._me, plan.claims)
+        if plan.destinations:
+            membership.note_destinations(session, plan.destinations)
         if plan.search:
             trip.found = reading.discover(session, plan.search.known, most=plan.search.room + 1)
             trip.next_due_in = reading.promote(session, plan.search.routed)
             trip.searched_at = time.monotonic()
         if plan.review:
-            trip.retries = reading.fetch_retries(session, plan.review.lanes, _RETRIES_AT_ONCE, PAGE_BYTES)
+            trip.reviewed = reading.review(session, plan.review.lanes, _RETRIES_AT_ONCE, PAGE_BYTES)
             trip.cleared = reading.cleared(session, plan.review.holds) if plan.review.holds else set()
         if scan := plan.scan:
             if (early := plan.scan_not_before - time.monotonic()) > 0:
@@ -154,6 +160,8 @@ class Fetcher:
 
     def _absorb_grants(self, claims: list[Claim], trip: _Trip) -> None:
         self._queues.absorb_grants(claims, trip.granted)
+        if any(trip.granted.values()):  # new lanes may come with retries, or with a transaction in doubt
+            self._pace.review_now(trip.ended_at)
         self._pace.claimed(trip.ended_at, unbalanced=0 if self._queues.is_balanced else len(claims))
         if self._queues.is_balanced:
             lanes = [queue.lanes.usable.bit_count() for queue in self._queues.open.values()]

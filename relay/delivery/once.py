@@ -43,7 +43,8 @@ class Once:
             self._moved_at, self._reviews_when_moved = now, pipeline.fetcher.reviews
 
         lanes = {queue.name: queue.lanes.usable for queue in pipeline.queues.served()}
-        if self.remaining and all(lanes.get(name) == ALL_LANES for name in self.remaining):
+        is_all_ours = all(lanes.get(name) == ALL_LANES for name in self.remaining) and not pipeline.queues.in_doubt
+        if self.remaining and is_all_ours:
             return pipeline.fetcher.reviews >= self._reviews_when_moved + _REVIEWS_TO_BE_SURE
         return now > self._moved_at + self._patience
 

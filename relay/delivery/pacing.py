@@ -73,6 +73,9 @@ class Pace:
     def is_review_due(self, now: float) -> bool:
         return now >= self._review_at
 
+    def review_now(self, now: float) -> None:
+        self._review_at = now
+
     def reviewed(self, now: float, queues: int, holds: int) -> None:
         if holds:
             gap = _REVIEW_GAP_WITH_HOLDS

@@ -2,34 +2,37 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from heapq import nsmallest
 from uuid import UUID
 
-from relay.config.model import Config
+from relay.config.model import Config, Delivery
 from relay.delivery.assessment import queue_troubles
 from relay.delivery.fetcher import Fetcher
 from relay.delivery.instruments import Instruments
+from relay.delivery.ledger import DatabaseLedger
 from relay.delivery.queues import Queues
 from relay.delivery.recorder import Recorder
-from relay.delivery.rounds import Parcel, hold_back, take_round
-from relay.failure import Cause, Failure
+from relay.delivery.rounds import Parcel, Round, hold_back, take_round
 from relay.kafka import settings
 from relay.kafka.plain import PlainPublisher
+from relay.kafka.producer import Throttle
 from relay.kafka.publisher import Flight, Publisher
+from relay.kafka.recovery import Recovery
 from relay.kafka.topics import Topics
+from relay.kafka.transactional import SHORTEST_TIMEOUT, TransactionalPublisher
+from relay.kafka.transactor import Shared
 from relay.store.membership import Member
 from relay.store.session import Session
 from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles, rank
 
 _WAIT_FOR_KAFKA = 0.002  # at a time, so that a page that arrives meanwhile is sorted while Kafka works
-_LONGEST_WAIT = 0.5
+_LONGEST_WAIT = 0.25
 _ASSESS_GAP, _ASSESS_GAP_FOR_EACH_QUEUE = 0.2, 20e-6
 _MOST_QUEUE_TROUBLES = 100
 _FINISH_RECORDING = 2
-_LAPSED = Failure(Cause.no_answer, "the relay's lease ran out before Kafka answered")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Lease:
 
     members: tuple[Member, ...] = ()
     valid_until: float = 0
+    term: int = 0  # rises when it is renewed after having run out, however briefly
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,19 @@ class Surroundings:
 
 class Pipeline:
     def __init__(self, config: Config, around: Surroundings) -> None:
-        wake = around.wake.set
+        wake, kafka = around.wake.set, config.kafka
         self._around = around
-        self._batch_limit = settings.batch_limit(config.kafka)
-        self._topics = Topics(config.kafka, wake)
-        self._publisher: Publisher[Parcel] = PlainPublisher(config.kafka, self._topics, wake)
-        self._has_lease = False
+        self._term: int | None = None  # of the lease under which it sends, if it has one
         self._assess_at = 0.0
-        self.queues = Queues(config, around.me, self._batch_limit)
+        self._topics = Topics(kafka, wake)
+        self._ledger = DatabaseLedger(around.me, around.session("transactions"), settings.id_prefix(kafka))
+        shared = Shared(kafka, self._topics, self._ledger, Throttle(), self._may_send, wake, SHORTEST_TIMEOUT)
+        self._recovery = Recovery(shared)
+        self._publishers: dict[Delivery, Publisher[Parcel]] = {
+            Delivery.at_least_once: PlainPublisher(kafka, self._topics, self._may_send, wake),
+            Delivery.exactly_once: TransactionalPublisher(shared),
+        }
+        self.queues = Queues(config, around.me, settings.batch_limit(kafka))
         self.fetcher = Fetcher(around.me, self.queues, around.session("fetcher"), wake)
         self.recorder = Recorder(around.me, around.session("recorder"), wake, around.on_receipts)
 
@@ -74,7 +83,7 @@ class Pipeline:
     @property
     def unanswered_for(self) -> float:
         """The seconds for which a broker that throttles may yet take records that it has not answered for."""
-        return self._publisher.unanswered_for
+        return max(publisher.unanswered_for for publisher in self._publishers.values())
 
     def step(self) -> None:
         self._around.wake.clear()
@@ -83,64 +92,89 @@ class Pipeline:
             return
         self._follow_lease()
         self._land_flights()
-        if self._publisher.is_ready:  # a whole round's numbers make a few long runs, and part of one many short ones
+        # A whole round's numbers make a few long runs, and part of one makes many short ones.
+        if self._publishers[Delivery.at_least_once].is_ready:
             self.recorder.step()
-        parcels = self._take_round()
+        taken = self._take_round()
         self._start_fetch()  # before the round is produced, so that PostgreSQL and Python work at the same time
-        if parcels:
-            self._publisher.send(self._flights(parcels))
+        self._send(taken)
         self._assess()
         self._wait()
 
     def finish(self, deadline: Callable[[], float]) -> None:
         """Lets what is in flight land by the deadline, and then be recorded."""
-        while self._publisher.flights and time.monotonic() < deadline():
+        while any(publisher.flights for publisher in self._publishers.values()) and time.monotonic() < deadline():
+            self._around.wake.clear()
             self._follow_lease()
-            self._publisher.wait(_WAIT_FOR_KAFKA)
             self._land_flights()
             self.recorder.step()
+            self._wait(longest=_WAIT_FOR_KAFKA)
         give_up_at = time.monotonic() + _FINISH_RECORDING
         while not self.recorder.is_done and time.monotonic() < give_up_at:
             self.recorder.step()
             time.sleep(_WAIT_FOR_KAFKA)
 
     def close(self) -> None:
-        self._publisher.close()
-        self._topics.close()
-        self.fetcher.close()
-        self.recorder.close()
+        self._term = None
+        for publisher in self._publishers.values():
+            publisher.close()
+        for part in (self._topics, self._ledger, self.fetcher, self.recorder):
+            part.close()
+
+    def _may_send(self) -> bool:
+        lease = self._around.lease()
+        return lease.term == self._term and time.monotonic() < lease.valid_until
 
     def _follow_lease(self) -> None:
-        lease = self._around.lease()
-        had_lease, self._has_lease = self._has_lease, time.monotonic() < lease.valid_until
-        self.queues.follow_members(lease.members)
-        if had_lease and not self._has_lease:
+        if self._term is not None and not self._may_send():
             logs.trouble("lease.lapsed")
-            if self._publisher.flights:
-                self._publisher.abandon(_LAPSED)
+            self._term = None
+            # Messages may have been erased meanwhile, so nothing that was read before may go.
+            for publisher in self._publishers.values():
+                publisher.take_back()
             for queue in self.queues.served():
-                queue.buffer.restart()  # what waits in memory may be stale by the time that the lease is back
+                queue.buffer.restart()
+        lease = self._around.lease()
+        self.queues.follow_members(lease.members)
+        if self._term is None and time.monotonic() < lease.valid_until:
+            self._term = lease.term
 
     def _land_flights(self) -> None:
-        for flight in self._publisher.landed():
-            blamed = self.recorder.gathered.land(flight.tag, flight.failure, self.queues)
-            self._around.instruments.landed(flight.tag, flight.failure, blamed)
-        if overdue := self._publisher.overdue():
-            hold_back([flight.tag for flight in overdue], self.queues)
+        for publisher in self._publishers.values():
+            self._land(publisher.landed())
+            if overdue := publisher.overdue():
+                hold_back([flight.tag for flight in overdue], self.queues)
 
-    def _take_round(self) -> list[Parcel]:
-        if not (self._has_lease and self._publisher.is_ready) or self.recorder.is_behind:
-            return []
-        occupied = {(flight.topic, flight.partition) for flight in self._publisher.flights}
-        return take_round(self.queues, self._topics.get, occupied, self._batch_limit)
+    def _land(self, flights: Iterable[Flight[Parcel]]) -> None:
+        for flight in flights:
+            blamed = self.recorder.gathered.land(flight, self.queues)
+            self._around.instruments.landed(flight.tag, flight.failure, blamed)
+
+    def _take_round(self) -> Round:
+        if self._term is None or self.recorder.is_behind:
+            return Round({}, [])
+        occupied = {
+            delivery: {(flight.topic, flight.partition) for flight in publisher.flights}
+            for delivery, publisher in self._publishers.items()
+            if publisher.is_ready
+        }
+        return take_round(self.queues, self._topics.get, occupied, time.monotonic())
 
     def _start_fetch(self) -> None:
-        if self.fetcher.is_free and self._has_lease:
+        if self.fetcher.is_free and self._term is not None:
             self.recorder.forget_recorded()
             self.queues.look_up_topics(self._topics.get)
             self.fetcher.start()
 
-    def _flights(self, parcels: list[Parcel]) -> Iterator[Flight[Parcel]]:
+    def _send(self, taken: Round) -> None:
+        if taken.failed:
+            self._land(taken.failed)
+            self._around.wake.set()
+        for delivery, parcels in taken.parcels.items():
+            if parcels:
+                self._publishers[delivery].send(self._flights(parcels.values()))
+
+    def _flights(self, parcels: Iterable[Parcel]) -> Iterator[Flight[Parcel]]:
         for parcel in parcels:
             self._around.instruments.sending(parcel)
             yield parcel.flight()
@@ -152,15 +186,16 @@ class Pipeline:
         self._assess_at = now + _ASSESS_GAP + len(self.queues) * _ASSESS_GAP_FOR_EACH_QUEUE
         if not self._topics.thread.is_alive():
             raise RuntimeError("the thread that looks up topics has died")
+        self._recovery.follow(self.queues.in_doubt)
         troubles = nsmallest(_MOST_QUEUE_TROUBLES, [*queue_troubles(self.queues), *self.recorder.troubles()], key=rank)
         if self._topics.outage:
             troubles.append(Trouble(Kind.relay_cut_off, self._topics.outage.error))
-        elif slowness := self._publisher.slowness:
-            troubles.append(Trouble(Kind.kafka_slow, slowness))
+        else:
+            troubles += filter(None, [self._recovery.trouble, *(each.trouble for each in self._publishers.values())])
         self._around.troubles.set("pipeline", *troubles)
 
-    def _wait(self) -> None:
-        self._publisher.wait(_WAIT_FOR_KAFKA)
-        if not self._publisher.flights:
+    def _wait(self, longest: float = _LONGEST_WAIT) -> None:
+        has_waited = [publisher.wait(_WAIT_FOR_KAFKA) for publisher in self._publishers.values()]
+        if not any(has_waited):
             recording_in = self.recorder.seconds_until_due()
-            self._around.wake.wait(_LONGEST_WAIT if recording_in is None else recording_in)
+            self._around.wake.wait(longest if recording_in is None else min(longest, recording_in))

@@ -9,11 +9,12 @@ from relay.config.model import Config, Route
 from relay.delivery.buffer import Buffer
 from relay.delivery.lanes import Lanes, share
 from relay.delivery.records import Records
-from relay.kafka.topics import Topic
-from relay.store.membership import Claim, Member
+from relay.kafka.topic import Mode, Topic, mode_of
+from relay.store.membership import Claim, Destination, Member
 from relay.store.reading import SEQ, Page
 
 MOST_QUEUES = 50_000  # further ones wait until some have emptied
+_BATCH_HEADER = 100  # Kafka counts it toward a topic's limit
 
 
 class Queue:
@@ -24,6 +25,7 @@ class Queue:
         self.records = Records(route, name)
         self.buffer = Buffer(murmur2, batch_limit, self.records.overhead)
         self.lanes = Lanes()
+        self.mode: Mode | None = None  # until its topic has been found
         self.unreadable: frozenset[int] = frozenset()  # messages that must fail without being sent
         self._sent_on_old_lanes: frozenset[int] = frozenset()
 
@@ -65,11 +67,13 @@ class Queues:
         self._unrouted: set[str] = set()
         self._unbalanced: dict[str, Queue] = {}
         self._without_topic: dict[str, Queue] = {}
+        self._new_modes: dict[str, Destination] = {}
         self._closing: set[str] = set()
         self._used: set[str] = set()
         self._with_rows: dict[str, Queue] = {}
         self.open: dict[str, Queue] = {}  # in the order of their next turns to be read
         self.is_overflowing = False
+        self.in_doubt: Collection[str] = ()  # they wait for the outcome of a transaction of a relay that has gone
         for name in self._named:
             self._open(name)
 
@@ -99,8 +103,24 @@ class Queues:
     def look_up_topics(self, look_up: Callable[[str], Topic | None]) -> None:
         """A queue is not read before its topic is known, since its rows could only wait, and crowd others out."""
         for queue in list(self._without_topic.values()):
-            if look_up(queue.topic):
+            if topic := look_up(queue.topic):
                 del self._without_topic[queue.name]
+                self.follow_topic(queue, topic)
+
+    def follow_topic(self, queue: Queue, topic: Topic) -> bool:
+        """Adopts what is known of the queue's topic. False if nothing can be sent yet."""
+        if not topic.failure and (mode := mode_of(queue.route.delivery, queue.topic, topic.settings)) != queue.mode:
+            queue.mode = mode
+            self._new_modes[queue.name] = Destination(queue.name, queue.topic, *mode)
+        return queue.buffer.follow_topic(topic.partitions, topic.offline, self.batch_limit_for(topic))
+
+    def batch_limit_for(self, topic: Topic) -> int:
+        most = topic.settings.most_bytes
+        return self._batch_limit if most is None else min(self._batch_limit, most - _BATCH_HEADER)
+
+    def take_new_modes(self) -> list[Destination]:
+        modes, self._new_modes = self._new_modes, {}
+        return list(modes.values())
 
     def end_turn(self, queue: Queue) -> None:
         self.open[queue.name] = self.open.pop(queue.name)

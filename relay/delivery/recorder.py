@@ -97,7 +97,9 @@ class Recorder:
     def _write(self, outcomes: Outcomes, session: Session) -> _Written:
         """On the background thread."""
         locked: list[Trouble] = []
-        if outcomes.delivered and not recording.record_deliveries(session, self._me, outcomes.receipts()):
+        if outcomes.delivered and not recording.record_deliveries(
+            session, self._me, outcomes.receipts(), outcomes.pending
+        ):
             return _Written(outcomes, False, locked)
         for retry, failed in outcomes.failures().items():
             recorded = recording.record_failures(session, self._me, failed, retry)

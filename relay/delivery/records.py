@@ -9,14 +9,14 @@ from typing import Any
 
 from relay.config.model import Route
 from relay.kafka.publisher import Header, Record
-from relay.store.reading import CREATED, HEADERS, ID, KEY, SEQ, VALUE, Row
+from relay.store.reading import CREATED, HEADERS, ID, KEY, SEQ, VALUE, VERSION, Row
 
 _RECORD_OVERHEAD = 80  # Kafka's framing of a record and of the id header, and the id itself
 _HEADER_OVERHEAD = 8
-_WIDEST: Row = (2**63, None, None, b"0" * 36, None, 0, 1e9, 0, None)
+_WIDEST: Row = (2**63, None, None, b"0" * 36, None, 0, 1e9, None, 0, None)
 _FIELDS: dict[str, Callable[[list[Row]], list[str]]] = {
     "id": lambda rows: [row[ID].decode() for row in rows],
-    "seq": lambda rows: [str(row[SEQ]) for row in rows],
+    "seq": lambda rows: [str(row[VERSION] or row[SEQ]) for row in rows],
     "created_at": lambda rows: [
         datetime.fromtimestamp(row[CREATED], UTC).isoformat(timespec="microseconds") for row in rows
     ],

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from relay.delivery.late_commits import LateCommits
 from relay.delivery.queues import Queue, Queues
-from relay.store.reading import Fetched, Horizon, Page, Position
+from relay.store.reading import Fetched, Horizon, Page, Position, Reviewed
 
 PAGE_ROWS = 5000
 PAGE_BYTES = 3 * 2**20
@@ -28,6 +28,7 @@ class Scan(NamedTuple):
 class Review(NamedTuple):
     lanes: dict[str, int]
     holds: list[tuple[str, int]]
+    restarts: dict[str, int]  # a retry that was read before a restart may no longer be this relay's to send
 
 
 class Scanner:
@@ -82,17 +83,25 @@ class Scanner:
     def plan_review(self) -> Review:
         served = self._queues.served()
         holds = [(queue.name, seq) for queue in served if queue.buffer.holds for seq in queue.buffer.holds_to_review()]
-        return Review({queue.name: queue.lanes.usable for queue in served}, holds)
+        return Review(
+            {queue.name: queue.lanes.usable for queue in served},
+            holds,
+            {queue.name: queue.buffer.restarts for queue in served},
+        )
 
-    def absorb_review(self, review: Review, retries: list[Page], cleared: set[int]) -> None:
+    def absorb_review(self, review: Review, reviewed: Reviewed, cleared: set[int]) -> None:
         for name in {name for name, seq in review.holds if seq in cleared}:
             if queue := self._queues.open.get(name):
                 queue.buffer.note_cleared(cleared)
-        for page in retries:
+        self._queues.in_doubt = reviewed.in_doubt
+        for page in reviewed.retries:
             queue = self._queues.open.get(page.queue)
-            if queue and queue.lanes.usable == review.lanes[page.queue]:
+            if queue and queue.buffer.restarts == review.restarts[page.queue]:
                 queue.buffer.admit_retries(page.rows)
                 self._note_page(queue, page)
+        for name in reviewed.paused:
+            if queue := self._queues.open.get(name):
+                queue.buffer.drop_waiting()
 
     def _note_page(self, queue: Queue, page: Page) -> None:
         self._queues.end_turn(queue)

@@ -2,13 +2,27 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from relay.failure import Failure
+from relay.trouble import Trouble
 
 T = TypeVar("T")
 Header = tuple[str, str | bytes | None]
 Record = tuple[bytes | None, bytes | None, list[Header]]  # key, value, headers
+
+OVERDUE_AFTER = 2  # from then on, the cluster is asked whether a flight can land at all
+SLOW_AFTER = 5
+MOST_BYTES_IN_FLIGHT = 24 * 2**20
+# Giving up on a flight means sending it again, so it gets the time that its bytes take on a link this slow.
+SLOW_LINK_BYTES_A_SECOND = 50_000
+
+
+class Pending(NamedTuple):
+    """Names a receipt that was written before its transaction began."""
+
+    transactional_id: str
+    token: int
 
 
 @dataclass(slots=True)
@@ -21,7 +35,9 @@ class Flight(Generic[T]):
     records: Iterator[Record]
     count: int
     bytes: int
-    failure: Failure | None = None  # set beforehand, it keeps the flight from being sent
+    is_suspect: bool = False  # it has failed before, or is part of a batch that has
+    failure: Failure | None = None
+    pending: Pending | None = None  # if a transaction delivered it, the pending receipt to replace
 
 
 class Publisher(Protocol[T]):
@@ -36,7 +52,7 @@ class Publisher(Protocol[T]):
         """Whether it takes another round now."""
 
     @property
-    def slowness(self) -> str | None:
+    def trouble(self) -> Trouble | None:
         """Why flights are taking long, if they are."""
 
     @property
@@ -45,15 +61,15 @@ class Publisher(Protocol[T]):
 
     def send(self, flights: Iterable[Flight[T]]) -> None: ...
 
-    def wait(self, timeout: float) -> None:
-        """Lets the flights proceed, until all have landed or the timeout. Call it now and then with none, too."""
+    def wait(self, timeout: float) -> bool:
+        """Lets the flights proceed. False if that needs no waiting here, since news will come by itself."""
 
     def landed(self) -> list[Flight[T]]:
         """Each has a failure, unless Kafka has acknowledged every one of its records."""
 
     def overdue(self) -> list[Flight[T]]: ...
 
-    def abandon(self, failure: Failure) -> None:
-        """Fails every flight that has no outcome yet, and sends no more of it."""
+    def take_back(self) -> None:
+        """Sends no more of any flight that has no outcome yet."""
 
     def close(self) -> None: ...

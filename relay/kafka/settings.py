@@ -1,5 +1,6 @@
 """The producer's properties: those that the promises rest on, the defaults, and secrets read from files."""
 
+import re
 import time
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -12,6 +13,12 @@ from confluent_kafka.admin import AdminClient
 from relay.config.secrets import read_secret
 from relay.errors import ConfigError
 
+# The relay's own properties.
+PASSWORD_FILE = "sasl.password.file"
+TOKEN_FILE = "sasl.oauthbearer.token.file"
+MSK_REGION = "aws.msk.iam.region"
+ID_PREFIX = "transactional.id.prefix"
+
 _ONE_BATCH = "the relay forms and times its own batches, one in flight per partition, to keep each key in order"
 _OWN_RETRIES = "the relay retries by itself, in order; set retry on the route"
 _JAVA = "the relay always picks the partition that the Java client would"
@@ -19,8 +26,9 @@ _JAVA = "the relay always picks the partition that the Java client would"
 # Each property, the value that it must have (None: not given at all), and why.
 _FIXED: dict[str, tuple[str | None, str]] = {
     "acks": ("all", "a message leaves the outbox only once every in-sync replica has it"),
-    "enable.idempotence": ("false", "with it, one rejected batch stalls every partition; deduplicate on the id header"),
-    "transactional.id": (None, "the relay does not use Kafka transactions"),
+    "enable.idempotence": ("false", "with it, one rejected batch stalls every partition; set delivery on the route"),
+    "transactional.id": (None, f"the relay names its own; set delivery on the route, and {ID_PREFIX} if need be"),
+    "transaction.timeout.ms": (None, "the relay keeps it as short as its transactions allow"),
     "enable.gapless.guarantee": (None, _ONE_BATCH),
     "linger.ms": ("900000", _ONE_BATCH),
     "batch.num.messages": ("1000000", _ONE_BATCH),
@@ -49,13 +57,11 @@ _DEFAULTS = {
     "socket.timeout.ms": "12000",
     "socket.keepalive.enable": "true",
     "reconnect.backoff.max.ms": "2000",
+    ID_PREFIX: "outbox-relay.",
     "log_level": "0",  # the relay reports the same failures itself, without repeating them every second
 }
 _LONGEST_SOCKET_TIMEOUT_MS = 300_000
 _READ_AS_NUMBERS = ("batch.size", "message.max.bytes", "socket.timeout.ms")
-PASSWORD_FILE = "sasl.password.file"
-TOKEN_FILE = "sasl.oauthbearer.token.file"
-MSK_REGION = "aws.msk.iam.region"
 _COMMON = [
     *("bootstrap.servers", "security.protocol", "compression.type", "sasl.mechanism", "sasl.username", "sasl.password"),
     *("ssl.ca.location", "ssl.certificate.location", "ssl.key.location", "ssl.key.password"),
@@ -74,6 +80,8 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
             return name, f"{value!r} is not a whole number"
         elif name == PASSWORD_FILE and "sasl.username" not in properties:
             return name, "needs sasl.username as well"
+        elif name == ID_PREFIX and not re.fullmatch(r"[\w.-]{1,100}", value, re.ASCII):
+            return name, f"{value!r} must be 1 to 100 letters, digits, dots, dashes and underscores"
         elif name == MSK_REGION and not find_spec("aws_msk_iam_sasl_signer"):
             return name, "needs AWS's signer: install outbox-relay with the msk extra"
     if "bootstrap.servers" not in properties and (
@@ -111,9 +119,34 @@ def producer_settings(properties: Mapping[str, str]) -> dict[str, Any]:
     return settings
 
 
+def transactional_settings(properties: Mapping[str, str], transactional_id: str, timeout: float) -> dict[str, Any]:
+    timeout_ms = round(1000 * timeout)
+    return producer_settings(properties) | {
+        "transactional.id": transactional_id,
+        "transaction.timeout.ms": timeout_ms,
+        # Transactions force these.
+        "enable.idempotence": True,
+        "max.in.flight.requests.per.connection": 5,
+        "queue.buffering.backpressure.threshold": 1,
+        "message.timeout.ms": timeout_ms,
+        "socket.timeout.ms": timeout_ms,
+        "linger.ms": timeout_ms - 1,
+        # A transaction's first request is often refused while the last one is being completed, which takes moments.
+        # Doubling from there, a produce is given up on after about a second.
+        "retry.backoff.ms": 2,
+        "retry.backoff.max.ms": 250,
+        "retries": 10,
+        # Once all its connections have dropped, librdkafka would forget the brokers, and wait for ever for the one
+        # that it knew as the group's coordinator. Any such wait also ends when an idle connection is closed.
+        "metadata.recovery.strategy": "none",
+        "connections.max.idle.ms": 60_000,
+    }
+
+
 def client_settings(properties: Mapping[str, str]) -> dict[str, Any]:
     """The user's properties over the defaults, with the relay's own turned into librdkafka's."""
     settings: dict[str, Any] = _DEFAULTS | dict(properties)
+    del settings[ID_PREFIX]
     if path := settings.pop(PASSWORD_FILE, None):
         settings["sasl.password"] = read_secret(path)
     if token_file := settings.pop(TOKEN_FILE, None):
@@ -141,6 +174,16 @@ def renew_password(client: Producer | AdminClient, properties: Mapping[str, str]
 
 def creates_topics(properties: Mapping[str, str]) -> bool:
     return (_DEFAULTS | dict(properties))["allow.auto.create.topics"].lower() in ("true", "t", "1")
+
+
+def compresses(properties: Mapping[str, str]) -> bool:
+    names = ("compression.type", "compression.codec", "topic.compression.type", "topic.compression.codec")
+    return any(properties.get(name, "none") != "none" for name in names)
+
+
+def id_prefix(properties: Mapping[str, str]) -> str:
+    """How the names of the relay's transactional ids and groups begin."""
+    return (_DEFAULTS | dict(properties))[ID_PREFIX]
 
 
 def request_timeout(properties: Mapping[str, str]) -> float:

@@ -7,8 +7,7 @@ would wait behind its records, and a slow link would look like an outage.
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import replace
 
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, ClusterMetadata, TopicMetadata
@@ -17,6 +16,8 @@ from relay.config.model import topic_problem
 from relay.errors import SecretError
 from relay.failure import Cause, Failure
 from relay.kafka import errors, settings
+from relay.kafka.topic import Settings, Topic
+from relay.kafka.topic_settings import TopicSettings
 
 _LOOKUP_TIMEOUT = 2
 _LOOKUP_TRIES = 3  # one silent broker is not an outage
@@ -26,25 +27,6 @@ _BAD_NEWS_FRESH_FOR = 0.25
 _SERVE_EVERY = 0.5  # token refreshes are delivered only when the client is polled
 _MOST_ONE_BY_ONE = 50
 _LEAST_GAP = 0.005
-_NO_LEADER = -1
-
-
-@dataclass(frozen=True)
-class Topic:
-    leaders: tuple[int, ...] = ()  # the broker of each partition
-    failure: Failure | None = None
-    asked_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def partitions(self) -> int:
-        return len(self.leaders)
-
-    @cached_property
-    def offline(self) -> frozenset[int]:
-        return frozenset(partition for partition, leader in enumerate(self.leaders) if leader == _NO_LEADER)
-
-    def leader(self, partition: int) -> int:
-        return self.leaders[partition] if partition < self.partitions else _NO_LEADER
 
 
 class Topics:
@@ -53,11 +35,15 @@ class Topics:
         self._on_news = on_news
         self._client: AdminClient | None = None
         self._known: dict[str, Topic] = {}
+        self._settings = TopicSettings(properties, on_news)
+        self._joined: dict[str, Topic] = {}
         self._wanted: dict[str, None] = {}
         self._wake = threading.Event()
         self._is_closed = False
         self._last_error = ""
-        self._asked_at = self._vouched_until = 0.0
+        self._asked_at = self._vouched_at = 0.0
+        self.cluster_id: str | None = None
+        self.brokers = 0
         self.has_answer = False  # whether Kafka can be reached is known
         self.outage: Failure | None = None
         self.thread = threading.Thread(target=self._run, name="lookups", daemon=True)
@@ -65,30 +51,42 @@ class Topics:
 
     def get(self, name: str, fresh_for: float = _FRESH_FOR) -> Topic | None:
         """What is known, at once. Knowledge that is missing, old or bad news is asked for again."""
-        known = self._known.get(name)
-        if known and (known.failure or known.offline):
+        known, its_settings = self._known.get(name), self._settings.get(name)
+        if known and (known.failure or known.offline or not its_settings):
             fresh_for = min(fresh_for, _BAD_NEWS_FRESH_FOR)
         if not known or time.monotonic() - known.asked_at > fresh_for:
             self._wanted[name] = None
             self._wake.set()
-        return Topic(failure=self.outage) if self.outage else known
+        if self.outage:
+            return Topic(failure=self.outage)
+        if known is None or known.failure:
+            return known
+        return self._with_settings(name, known, its_settings) if its_settings else self._settings.obstacle(name)
 
-    def vouch(self, until: float) -> None:
-        """A producer has heard from Kafka, or has reason to wait for it: until then, silence is no outage."""
-        self._vouched_until = until
+    def vouch(self) -> None:
+        """A producer has just heard from Kafka, or has reason to wait for it. A lookup under way is no outage."""
+        self._vouched_at = time.monotonic()
 
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
+
+    def _with_settings(self, name: str, known: Topic, its_settings: Settings) -> Topic:
+        """The same object for as long as nothing has changed, since it is asked for in every round."""
+        joined = self._joined.get(name)
+        if not (joined and joined.settings is its_settings and joined.asked_at == known.asked_at):
+            joined = self._joined[name] = replace(known, settings=its_settings)
+        return joined
 
     def _run(self) -> None:
         while not self._is_closed:
             self._wake.clear()
             self._look_up_wanted()
             if self._client is not None:
+                self._settings.ask(self._client)
                 self._client.poll(0)
             time.sleep(_BAD_NEWS_FRESH_FOR if self.outage else _LEAST_GAP)
-            self._wake.wait(0 if self.outage else _SERVE_EVERY)
+            self._wake.wait(0 if self.outage or self._settings.has_questions else _SERVE_EVERY)
         self._client = None  # disposing of it can take a while
 
     def _look_up_wanted(self) -> None:
@@ -113,11 +111,12 @@ class Topics:
         try:
             found = self._ask(asking_for)
         except (KafkaException, SecretError) as error:
-            if self._vouched_until < asked_at:
+            if self._vouched_at < asked_at:
                 cause = self._last_error or errors.describe(error)
                 self.outage, self.has_answer = Failure(Cause.unreachable, f"Kafka cannot be reached: {cause}"), True
                 self._on_news()
             return False
+        self.cluster_id, self.brokers = found.cluster_id or "", len(found.brokers)
         for name in names:
             self._learn(name, _read_topic(name, found.topics.get(name), asked_at))
         if self.outage or not self.has_answer:
@@ -136,11 +135,16 @@ class Topics:
             self._client.poll(0)  # for the error that says why
             if not self._last_error:
                 self._client = None  # it would keep to the connection that has gone silent
+                self._settings.forget_questions()
             if tries == 1:
                 raise
         return self._ask(name, tries - 1)
 
     def _learn(self, name: str, topic: Topic) -> None:
+        if topic.failure:
+            self._settings.forget(name)  # it may come back with others
+        else:
+            self._settings.want(name)
         self._known[name] = topic
         self._wanted.pop(name, None)
         self._on_news()

@@ -1,4 +1,4 @@
-"""A relay's membership, and its lanes."""
+"""A relay's membership, its lanes, and what it knows of its queues' topics."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -25,6 +25,14 @@ class Claim(NamedTuple):
     queue: str
     wanted: int
     busy: int
+
+
+class Destination(NamedTuple):
+    queue: str
+    topic: str
+    delivery: str
+    reason: str
+    is_compacted: bool | None
 
 
 def join(caller: Caller, me: UUID, name: str, routes: list[str], lease: timedelta) -> None:
@@ -56,3 +64,7 @@ def claim_lanes(caller: Caller, me: UUID, claims: Sequence[Claim]) -> dict[str, 
     """Returns the wanted lanes that the relay now holds, by queue."""
     queues, wanted, busy = zip(*claims, strict=True)
     return dict(caller.call("claim_lanes", me=me, queues=list(queues), wanted=array(wanted), busy=array(busy)))
+
+
+def note_destinations(caller: Caller, destinations: Sequence[Destination]) -> None:
+    caller.call("note_destinations", destinations=as_json([each._asdict() for each in destinations]))

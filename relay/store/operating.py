@@ -37,10 +37,13 @@ class Selection:
     key: str | None = None
     state: State | None = None
     since: datetime | None = None
+    until: datetime | None = None
+    allow_older: bool = False  # even if a key of a compacted topic then ends on an older value
 
     def as_json(self) -> str:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
-        return as_json({name: str(value) for name, value in given.items() if value is not None})
+        texts = {name: str(value) for name, value in given.items() if value is not None and name != "allow_older"}
+        return as_json(texts | ({"allow_older": True} if self.allow_older else {}))
 
 
 class StoredMessage(NamedTuple):
@@ -68,6 +71,8 @@ class QueueStatus(TypedDict):
     approximate: bool
     oldest_due_seconds: float | None
     delivered_per_second: float
+    delivery: str | None  # as a relay last found it
+    delivery_reason: str | None
 
 
 class RelayStatus(TypedDict):
@@ -87,6 +92,25 @@ class Status(TypedDict):
 class Step(NamedTuple):
     progress: Progress | None  # None at the end
     messages: int
+
+
+class HistoryEnd(NamedTuple):
+    queue: str | None  # None for all
+    delivered_at: datetime  # of the last message that is gone
+
+
+class Undelivered(NamedTuple):
+    queue: str
+    tombstones: int
+    others: int
+    is_moving: bool
+
+
+class Traces(NamedTuple):
+    """Where a key is still known."""
+
+    versions: list[str]  # scopes
+    backfills: list[str]  # tables
 
 
 class Resumed(NamedTuple):
@@ -118,6 +142,27 @@ def act(
 ) -> Step:
     given = {"selection": selection.as_json(), "target": target, "dry_run": dry_run, "progress": as_json(progress)}
     return Step(*caller.call("act", action=action.value, **given)[0])
+
+
+def history_ends(caller: Caller, selection: Selection) -> list[HistoryEnd]:
+    return [HistoryEnd(*row) for row in caller.call("history_ends", selection=selection.as_json())]
+
+
+def lacks_tombstone(caller: Caller, selection: Selection) -> list[str]:
+    """The queues whose compacted topics may still hold a value for the selected key."""
+    return [queue for (queue,) in caller.call("lacks_tombstone", selection=selection.as_json())]
+
+
+def send_tombstone(caller: Caller, queue: str, key: str) -> None:
+    caller.call("send_tombstone", queue=queue, key=key)
+
+
+def undelivered(caller: Caller, selection: Selection, sent_by: datetime) -> list[Undelivered]:
+    return [Undelivered(*row) for row in caller.call("undelivered_of", selection=selection.as_json(), sent_by=sent_by)]
+
+
+def erase_traces(caller: Caller, key: str, scopes: str | None) -> Traces:
+    return Traces(*caller.call("erase_traces", key=key, scopes=scopes)[0])
 
 
 def ago(caller: Caller, span: timedelta) -> datetime:

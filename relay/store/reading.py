@@ -11,7 +11,7 @@ from relay.store.queries import Caller, array, as_json
 from relay.store.session import Session
 
 # One message inside a relay. A plain tuple, because it makes several hundred thousand of them a second.
-Row = tuple[int, bytes | None, bytes | None, bytes, bytes | None, int, float, int, Any]
+Row = tuple[int, bytes | None, bytes | None, bytes, bytes | None, int, float, int | None, int, Any]
 SEQ: Final = 0
 KEY: Final = 1
 VALUE: Final = 2
@@ -19,8 +19,9 @@ ID: Final = 3
 HEADERS: Final = 4  # as JSON text
 SIZE: Final = 5
 CREATED: Final = 6
-_FLAGS: Final = 7
-_SUMMARY: Final = 8  # only in a fetch's last row, which is no message
+VERSION: Final = 7  # the number that it first had, if it has had another since
+_FLAGS: Final = 8
+_SUMMARY: Final = 9  # only in a fetch's last row, which is no message
 
 _HAS_FAILED, _IS_UNREADABLE = 1, 2
 _flags_of = itemgetter(_FLAGS)
@@ -31,7 +32,7 @@ class Page:
     queue: str
     rows: list[Row]
     reached: int = 0  # the scan has covered the queue up to this number
-    is_off_limits: bool = False  # paused, or a pull queue
+    is_off_limits: bool = False  # paused, a pull queue, or waiting for a transaction in doubt
     failed: Collection[int] = ()
     unreadable: Collection[int] = ()
 
@@ -71,6 +72,12 @@ class Fetched(NamedTuple):
     snapshot: Snapshot
 
 
+class Reviewed(NamedTuple):
+    retries: list[Page]
+    paused: list[str]
+    in_doubt: set[str]
+
+
 def fetch(
     session: Session,
     me: UUID,
@@ -101,9 +108,10 @@ def fetch(
     return lambda: _parse_fetch(make_rows())
 
 
-def fetch_retries(caller: Caller, lanes: Mapping[str, int], most: int, budget: int) -> list[Page]:
-    rows = caller.call("fetch_retries", queues=list(lanes), lanes=array(lanes.values()), most=most, budget=budget)
-    return _pages(rows)
+def review(caller: Caller, lanes: Mapping[str, int], most: int, budget: int) -> Reviewed:
+    rows = caller.call("review", queues=list(lanes), lanes=array(lanes.values()), most=most, budget=budget)
+    summary = rows[-1][_SUMMARY]
+    return Reviewed(_pages(rows), summary["paused"], set(summary["in_doubt"]))
 
 
 def _parse_fetch(rows: list[Row]) -> Fetched | None:

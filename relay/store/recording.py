@@ -1,6 +1,6 @@
 """What a relay writes about Kafka's answers. None of it takes effect once the relay has lost its membership."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 from uuid import UUID
@@ -27,17 +27,21 @@ class RecordedFailures(NamedTuple):
     locked: list[int]  # another transaction has these rows, so their failures could not be written
 
 
-def record_deliveries(caller: Caller, me: UUID, receipts: Sequence[Receipt]) -> bool:
-    """False if the relay is no longer a member."""
-    is_recorded = caller.call(
-        "record_deliveries",
-        me=me,
-        queues=[receipt.queue for receipt in receipts],
-        seqs=[f"{{{','.join(f'[{first},{last}]' for first, last in receipt.runs)}}}" for receipt in receipts],
-        counts=array(sum(last - first + 1 for first, last in receipt.runs) for receipt in receipts),
-        keep_seconds=array(receipt.keep.total_seconds() for receipt in receipts),
-    )
-    return bool(is_recorded)
+def receipt_columns(receipts: Sequence[Receipt]) -> dict[str, object]:
+    return {
+        "queues": [receipt.queue for receipt in receipts],
+        "seqs": [f"{{{','.join(f'[{first},{last}]' for first, last in receipt.runs)}}}" for receipt in receipts],
+        "counts": array(sum(last - first + 1 for first, last in receipt.runs) for receipt in receipts),
+        "keep_seconds": array(receipt.keep.total_seconds() for receipt in receipts),
+    }
+
+
+def record_deliveries(
+    caller: Caller, me: UUID, receipts: Sequence[Receipt], pending: Collection[tuple[str, int]] = ()
+) -> bool:
+    """They replace the pending receipts, each named by its transactional id and token. False if no longer a member."""
+    ids, tokens = [id for id, _ in pending], array(token for _, token in pending)
+    return bool(caller.call("record_deliveries", me=me, **receipt_columns(receipts), ids=ids, tokens=tokens))
 
 
 def record_failures(caller: Caller, me: UUID, failed: Sequence[Failed], retry: Retry) -> RecordedFailures | None:

@@ -11,6 +11,7 @@ from confluent_kafka import (
     OFFSET_BEGINNING,
     Consumer,
     ConsumerGroupTopicPartitions,
+    KafkaError,
     KafkaException,
     Message,
     TopicPartition,
@@ -22,6 +23,7 @@ from stack import tools
 from stack.process import Server, accepts, free_port, wait_for
 
 _QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m")
+_READ_PATIENCE = 60
 _QUOTA = """
 import java.util.*;
 import org.apache.kafka.common.quota.*;
@@ -80,7 +82,7 @@ class Kafka:
         java_options: Sequence[str] = _QUICK_START,
     ) -> None:
         tools.classpath("kafka")
-        self.replicas = min(brokers, 3)
+        self.replicas, in_sync = min(brokers, 3), 2 if brokers > 2 else 1
         controller = free_port()
         protocols = ["PLAINTEXT:PLAINTEXT", "CONTROLLER:PLAINTEXT", *(f"{n}:{v}" for n, v in listeners.items())]
         common = {
@@ -90,7 +92,10 @@ class Kafka:
             "inter.broker.listener.name": "PLAINTEXT",
             "offsets.topic.replication.factor": self.replicas,
             "offsets.topic.num.partitions": 1,
-            "min.insync.replicas": 2 if brokers > 2 else 1,
+            "transaction.state.log.replication.factor": self.replicas,
+            "transaction.state.log.num.partitions": self.replicas,
+            "transaction.state.log.min.isr": in_sync,
+            "min.insync.replicas": in_sync,
             "group.initial.rebalance.delay.ms": 0,
             "group.min.session.timeout.ms": 1000,
             "broker.session.timeout.ms": 4000,
@@ -200,6 +205,7 @@ class Kafka:
         return {(place.topic, place.partition): future.result().offset for place, future in found.items()}
 
     def count(self, *topics: str) -> int:
+        """Of offsets. The end of a transaction takes one too."""
         return sum(self.ends(*topics).values())
 
     def committed(self, group: str) -> dict[tuple[str, int], int]:
@@ -216,29 +222,31 @@ class Kafka:
 
         wait_for(caught_up, f"the group {group} to catch up", timeout=300, every=0.3)
 
-    def consumer(self, places: Sequence[tuple[str, int]]) -> Consumer:
+    def consumer(self, places: Sequence[tuple[str, int]], settings: Mapping[str, object] = {}) -> Consumer:
         consumer = Consumer(
             self.client_settings
             | {"group.id": "reader", "enable.auto.commit": False, "fetch.wait.max.ms": 50, "fetch.queue.backoff.ms": 10}
+            | dict(settings)
         )
         consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for topic, partition in places])
         return consumer
 
-    def read(self, *topics: str) -> Iterator[Message]:
-        """Every record that the topics hold now, by a fresh consumer."""
+    def read(self, *topics: str, isolation: str = "read_committed") -> Iterator[Message]:
+        """Every record that the topics hold now, by a fresh consumer. It waits for open transactions to end."""
         ends = {place: end for place, end in self.ends(*topics).items() if end}
         if not ends:
             return
-        consumer, deadline = self.consumer(list(ends)), time.monotonic() + 60
+        consumer = self.consumer(list(ends), {"isolation.level": isolation, "enable.partition.eof": True})
+        deadline = time.monotonic() + _READ_PATIENCE
         try:
             while ends:
                 for record in consumer.consume(2000, 0.02):
-                    if not record.error():
+                    place, reached = (str(record.topic()), record.partition() or 0), record.offset() or 0
+                    if not (error := record.error()):
                         yield record
-                        place = (str(record.topic()), record.partition() or 0)
-                        if (record.offset() or 0) + 1 == ends.get(place):
-                            del ends[place]
-                        deadline = time.monotonic() + 60
+                        reached, deadline = reached + 1, time.monotonic() + _READ_PATIENCE
+                    if (not error or error.code() == KafkaError._PARTITION_EOF) and reached >= ends.get(place, 0):
+                        ends.pop(place, None)
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"could not read {ends} to the end")
         finally:

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Self
 
@@ -44,8 +45,16 @@ class Proxy:
         with suppress(OSError):
             if not self.refusing:
                 far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target, limit=2**20)
-                await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
+                requests = self._requests(reader, writer)
+                await asyncio.gather(self._copy(requests, far_writer), self._copy(self._chunks(far_reader), writer))
         writer.close()
+
+    def _requests(self, client: asyncio.StreamReader, _to_client: asyncio.StreamWriter) -> AsyncIterator[bytes]:
+        return self._chunks(client)
+
+    async def _chunks(self, reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+        while data := await reader.read(2**20 if self.bytes_a_second is None else 2**14):
+            yield data
 
     def _crossed_at(self, size: int) -> float:
         if self.bytes_a_second is None:
@@ -53,7 +62,7 @@ class Proxy:
         self._link_free_at = max(self._link_free_at, self._loop.time()) + size / self.bytes_a_second
         return self._link_free_at
 
-    async def _copy(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _copy(self, chunks: AsyncIterator[bytes], writer: asyncio.StreamWriter) -> None:
         self._open.add(writer)
         line: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(256)
 
@@ -69,7 +78,7 @@ class Proxy:
 
         delivering = asyncio.create_task(deliver())
         with suppress(OSError):
-            while data := await reader.read(2**20 if self.bytes_a_second is None else 2**14):
+            async for data in chunks:
                 await line.put((self._crossed_at(len(data)) + self._delay, data))
         await line.put((0, b""))
         await delivering

@@ -31,7 +31,7 @@ BEGIN
         PERFORM relay.refuse('a tombstone needs a key');
     ELSIF octet_length(m.key) > 1024 THEN
         PERFORM relay.refuse(format('the key is %s bytes, over the limit of 1024', octet_length(m.key)));
-    ELSIF m.size > greatest(size_limit, old_size) THEN
+    ELSIF m.size > greatest(size_limit, old_size) AND (m.version IS NULL OR old_size IS NOT NULL) THEN  -- or is a replay
         PERFORM relay.refuse(format('the message is too large: %s bytes, over the limit of %s', m.size, size_limit),
             'Send a reference to the data, or raise the topic''s limit and call relay.set_max_message_bytes().');
     ELSIF jsonb_typeof(m.headers) <> 'object' THEN
@@ -82,6 +82,9 @@ BEGIN
         INTO NEW.stage, NEW.attempts, NEW.rejections, NEW.fault, NEW.cause, NEW.last_error, NEW.due_at, NEW.lease_token,
              NEW.lease_expires_at, NEW.xid;
         NEW.seq := nextval('relay.seq');
+        -- It keeps its version, unless it joins its key's order only now.
+        NEW.version := CASE WHEN OLD.stage <> 'scheduled' AND (NEW.key, NEW.deliver_at) IS NOT DISTINCT FROM (OLD.key, OLD.deliver_at)
+                            THEN coalesce(OLD.version, OLD.seq) END;
     ELSIF NEW.stage <> 'push' OR NEW.attempts > 0 THEN
         RETURN NEW;
     END IF;

@@ -35,9 +35,9 @@ BEGIN
     SELECT archive.delivered_at, archive.delivered_at + CASE WHEN is_kept THEN keep ELSE '1 minute' END,
            relay.free_first_seq(archive.queue, min(seq)), max(seq), count(*), archive.queue,
            array_agg(CASE WHEN size < 8000
-               THEN (seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error)::relay.delivered
+               THEN (seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error, version)::relay.delivered
                ELSE relay.with_payload(
-                   (seq, created_at, deliver_at, id, attempts, key, headers, NULL, NULL, last_error), payload, payload_bytes)
+                   (seq, created_at, deliver_at, id, attempts, key, headers, NULL, NULL, last_error, version), payload, payload_bytes)
            END) FILTER (WHERE is_kept)
     FROM relay.outbox
     WHERE ctid = ANY (rows || ARRAY(
@@ -66,7 +66,10 @@ BEGIN
             work := work + 1 + coalesce(batch.bytes, 0) / 2000;  -- a large value is stored as rows of 2,000 bytes
             EXIT WHEN work >= most;
         END LOOP;
-        DELETE FROM relay.history WHERE ctid = ANY (rows);
+        WITH gone AS (DELETE FROM relay.history WHERE ctid = ANY (rows) RETURNING queue, delivered_at, last_seq)
+        INSERT INTO relay.pruned AS p SELECT queue, max(delivered_at), max(last_seq) FROM gone GROUP BY queue
+        ON CONFLICT (queue) DO UPDATE
+        SET delivered_at = greatest(p.delivered_at, excluded.delivered_at), last_seq = greatest(p.last_seq, excluded.last_seq);
     EXCEPTION WHEN lock_not_available THEN
         work := 0;
     END;
@@ -78,4 +81,24 @@ BEGIN
         forgotten := 0;
     END;
     RETURN work >= most OR forgotten = most;
+END $$;
+
+-- Deliveries that history no longer holds, or never kept. The queue '' stands for all. Plan: history_expiry, for the rows
+-- that are only a count.
+CREATE OR REPLACE VIEW relay.forgotten AS
+SELECT queue, max(delivered_at) AS delivered_at, max(last_seq) AS last_seq FROM (
+    SELECT queue, delivered_at, last_seq FROM relay.pruned
+    UNION ALL
+    SELECT queue, delivered_at, last_seq FROM relay.history
+    WHERE expires_at < statement_timestamp() + interval '1 minute' AND messages IS NULL
+    UNION ALL
+    SELECT queue, delivered_at, last_seq FROM relay.receipts WHERE keep = '0') gone
+GROUP BY queue;
+
+-- Where the history of each of the selection's queues ends, the latest first. The queue is null if it is all of them.
+CREATE OR REPLACE FUNCTION relay.history_ends(selection jsonb) RETURNS TABLE (queue text, delivered_at timestamptz)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY SELECT nullif(f.queue, ''), f.delivered_at FROM relay.forgotten f
+    WHERE f.queue = '' OR relay.matches(f.queue, coalesce(selection ->> 'queue', '*')) ORDER BY f.delivered_at DESC;
 END $$;

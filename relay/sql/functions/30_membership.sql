@@ -11,10 +11,12 @@ BEGIN
 END $$;
 
 -- Begins each write of a relay. False if it is no longer a member; otherwise it stays one until the write commits, so
--- whoever takes its lanes sees that write. The commit does not wait for the disk: losing it only repeats a message.
-CREATE OR REPLACE FUNCTION relay.begin_as_member(me uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+-- whoever takes its lanes sees that write. Most such commits need not wait for the disk: losing one repeats a message.
+CREATE OR REPLACE FUNCTION relay.begin_as_member(me uuid, is_durable boolean DEFAULT false) RETURNS boolean
+LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM set_config('synchronous_commit', 'off', true)
+    PERFORM set_config('synchronous_commit', CASE
+        WHEN is_durable THEN replace(current_setting('synchronous_commit'), 'off', 'local') ELSE 'off' END, true)
     FROM relay.relays WHERE id = me AND server_started_at = pg_postmaster_start_time() FOR KEY SHARE;
     RETURN FOUND;
 END $$;
@@ -51,6 +53,8 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.leave(me uuid) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM relay.relays WHERE id = me;
+    UPDATE relay.transactional_ids t SET relay = NULL
+    WHERE t.relay = me AND NOT EXISTS (SELECT FROM relay.pending_receipts p WHERE p.transactional_id = t.id);
 END $$;
 
 -- For each queue, takes those of the `wanted` lanes that no other relay holds, and gives up the rest of its own unless
@@ -79,4 +83,15 @@ BEGIN
         WHERE l.relay = me AND l.queue = ANY (ARRAY(SELECT queue FROM claims WHERE free | still_busy = 0))
     )
     SELECT queue, free FROM claims;
+END $$;
+
+-- In the order of the queues, so that two relays cannot deadlock.
+CREATE OR REPLACE FUNCTION relay.note_destinations(destinations jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('synchronous_commit', 'off', true);
+    INSERT INTO relay.destinations AS d
+    SELECT * FROM jsonb_populate_recordset(NULL::relay.destinations, destinations) ORDER BY queue
+    ON CONFLICT (queue) DO UPDATE
+    SET topic = excluded.topic, delivery = excluded.delivery, reason = excluded.reason, is_compacted = excluded.is_compacted
+    WHERE d IS DISTINCT FROM excluded;
 END $$;

@@ -53,7 +53,7 @@ CREATE OR REPLACE VIEW relay.fetchable AS
 SELECT queue, xid, due_at, key AS stored_key,
        seq, CASE WHEN relay.is_readable(key) THEN key END AS key,
        CASE WHEN relay.is_utf8() OR relay.is_readable(payload::text) THEN payload END AS payload, payload_bytes, id,
-       CASE WHEN relay.is_utf8() OR relay.is_readable(headers::text) THEN headers END AS headers, size, created_at,
+       CASE WHEN relay.is_utf8() OR relay.is_readable(headers::text) THEN headers END AS headers, size, created_at, version,
        (due_at IS NOT NULL)::integer + 2 * (NOT relay.is_utf8() AND relay.encoding_problem(o) IS NOT NULL)::integer AS flags
 FROM relay.outbox o WHERE stage = 'push';
 
@@ -91,6 +91,7 @@ DECLARE
     next_xid bigint := relay.next_xid();
     late_bound bigint := relay.late_bound(last_snapshot, open_xids, bounds, young_bound);
     guard text := relay.drop_if_frozen();
+    in_doubt text[] := ARRAY(SELECT unnest(d.queues) FROM relay.in_doubt d);
     visited integer := cardinality(queues);
     pages jsonb[] := '{}';
     count integer := 0;
@@ -113,7 +114,7 @@ BEGIN
     LOOP
         IF relay.is_ahead_of_sequence(active.name, 'push') THEN
             RETURN;
-        ELSIF relay.is_off_limits(active.name) THEN
+        ELSIF relay.is_off_limits(active.name) OR active.name = ANY (in_doubt) THEN
             pages := array_append(pages, jsonb_build_object(
                 'queue', active.name, 'end', count, 'reached', active.first - 1, 'is_off_limits', true));
             CONTINUE;
@@ -121,7 +122,8 @@ BEGIN
         held_keys := ARRAY(SELECT jsonb_array_elements_text(held -> active.name));
         SELECT * INTO last, delivered FROM relay.page_range(active.name, active.first, active.cursor, held_keys <> '{}', last_seq);
         FOR message IN
-            SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.flags, NULL::jsonb
+            SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.version, f.flags,
+                   NULL::jsonb
             FROM relay.fetchable f
             WHERE f.queue = active.name AND f.seq BETWEEN active.first AND last
               AND (f.seq > active.cursor OR NOT pg_visible_in_snapshot(f.xid, last_snapshot))
@@ -169,14 +171,15 @@ BEGIN
         me, queues, cursors, lanes, held, most, budget, last_snapshot, open_xids, bounds, young_bound);
 END $$;
 
--- Failed messages whose retry is due, up to `most`, and a summary as for relay.fetch(). Each was the
--- first of its key when it failed, so it can go at any time. Plan: outbox_due.
-CREATE OR REPLACE FUNCTION relay.fetch_retries(queues text[], lanes bigint[], most integer, budget bigint)
+-- Failed messages whose retry is due, up to `most`, and a summary that also says which of the queues wait. Each was
+-- the first of its key when it failed, so it can go at any time. Plan: outbox_due.
+CREATE OR REPLACE FUNCTION relay.review(queues text[], lanes bigint[], most integer, budget bigint)
 RETURNS SETOF relay.fetched LANGUAGE plpgsql STABLE AS $$
 DECLARE
     guard text := relay.drop_if_frozen();
     pages jsonb[] := '{}';
     count integer := 0;
+    in_doubt text[] := ARRAY(SELECT unnest(d.queues) FROM relay.in_doubt d INTERSECT SELECT unnest(queues));
     due record;
     number bigint;
     message relay.fetched;
@@ -191,9 +194,10 @@ BEGIN
                 ORDER BY o.due_at, o.seq LIMIT most) oldest) found
         WHERE found.seqs IS NOT NULL
     LOOP
-        CONTINUE WHEN relay.is_off_limits(due.name);
+        CONTINUE WHEN relay.is_off_limits(due.name) OR due.name = ANY (in_doubt);
         FOREACH number IN ARRAY due.seqs LOOP
-            SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.flags, NULL::jsonb
+            SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.version, f.flags,
+                   NULL::jsonb
             INTO message FROM relay.fetchable f WHERE f.queue = due.name AND f.seq = number;
             RETURN NEXT message;
             count := count + 1;
@@ -203,7 +207,8 @@ BEGIN
         pages := array_append(pages, jsonb_build_object('queue', due.name, 'end', count));
         EXIT WHEN count >= most OR budget <= 0;
     END LOOP;
-    ending.summary := jsonb_build_object('pages', pages);
+    ending.summary := jsonb_build_object('pages', pages, 'in_doubt', in_doubt, 'paused', ARRAY(
+        SELECT DISTINCT name FROM relay.pauses, unnest(queues) name WHERE relay.matches(name, pattern)));
     RETURN NEXT ending;
 END $$;
 

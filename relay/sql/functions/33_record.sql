@@ -1,17 +1,28 @@
--- How a relay records what Kafka answered. Both functions are safe to repeat. They do nothing, and return no row,
+-- How a relay records what Kafka answered. Its calls are safe to repeat. They do nothing, and return no row,
 -- for a relay that has lost its membership: after a failover, a number that it remembers may be another message's.
 
--- Records deliveries, a receipt for each element of the arrays. It does not touch the outbox, so no lock on a message
--- can hold it up, or let a later message be recorded before an earlier one. Only a repeat of the call can conflict.
+-- A receipt for each element of the arrays. Only a repeat can conflict.
+CREATE OR REPLACE FUNCTION relay.write_receipts(queues text[], seqs int8multirange[], counts integer[], keep_seconds float8[])
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO relay.receipts (delivered_at, keep, first_seq, last_seq, count, queue, seqs)
+    SELECT statement_timestamp(), make_interval(secs => r.keep), lower(r.seqs), upper(r.seqs) - 1, r.count, r.queue, r.seqs
+    FROM unnest(queues, seqs, counts, keep_seconds) r (queue, seqs, count, keep)
+    ON CONFLICT DO NOTHING;
+END $$;
+
+-- Records deliveries, in place of the pending receipts with these ids and tokens. It does not touch the outbox, so no
+-- lock on a message can hold it up, or let a later message be recorded before an earlier one. Plan: the primary key.
 CREATE OR REPLACE FUNCTION relay.record_deliveries(
-    me uuid, queues text[], seqs int8multirange[], counts integer[], keep_seconds float8[]
+    me uuid, queues text[], seqs int8multirange[], counts integer[], keep_seconds float8[],
+    ids text[] DEFAULT '{}', tokens bigint[] DEFAULT '{}'
 ) RETURNS SETOF boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF relay.begin_as_member(me) THEN
-        INSERT INTO relay.receipts (delivered_at, keep, first_seq, last_seq, count, queue, seqs)
-        SELECT statement_timestamp(), make_interval(secs => r.keep), lower(r.seqs), upper(r.seqs) - 1, r.count, r.queue, r.seqs
-        FROM unnest(queues, seqs, counts, keep_seconds) r (queue, seqs, count, keep)
-        ON CONFLICT DO NOTHING;
+        PERFORM relay.write_receipts(queues, seqs, counts, keep_seconds);
+        FOR i IN 1 .. cardinality(ids) LOOP
+            DELETE FROM relay.pending_receipts WHERE transactional_id = ids[i] AND token = tokens[i];
+        END LOOP;
         RETURN NEXT true;
     END IF;
 END $$;

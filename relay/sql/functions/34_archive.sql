@@ -31,6 +31,7 @@ EXECUTE FUNCTION relay.pass_by_delivered();
 CREATE OR REPLACE FUNCTION relay.drop_receipts() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM relay.receipts;
+    DELETE FROM relay.pending_receipts;
     RETURN NULL;
 END $$;
 

@@ -29,7 +29,7 @@ BEGIN
                 SELECT queue, last_seq, delivered_at FROM relay.history WHERE queue < t.queue
                 ORDER BY queue DESC, first_seq DESC LIMIT 1) next
         )
-        SELECT last_seq, delivered_at FROM tops;
+        SELECT last_seq, delivered_at FROM tops UNION ALL SELECT last_seq, delivered_at FROM relay.pruned;
     EXCEPTION WHEN lock_not_available THEN
         RETURN;
     END;

@@ -85,7 +85,8 @@ END $$;
 -- A row for each queue that is in use: its counts, its rate over ten seconds, and whether a relay routes it.
 CREATE OR REPLACE FUNCTION relay.queue_figures(
     OUT queue text, OUT kind text, OUT paused boolean, OUT routed boolean, OUT counts jsonb, OUT approximate boolean,
-    OUT oldest_due_seconds numeric, OUT oldest_ready_seconds float8, OUT delivered_per_second numeric
+    OUT oldest_due_seconds numeric, OUT oldest_ready_seconds float8, OUT delivered_per_second numeric,
+    OUT delivery text, OUT delivery_reason text
 ) RETURNS SETOF record LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 DECLARE
@@ -107,7 +108,9 @@ BEGIN
            '{"scheduled": 0, "ready": 0, "leased": 0, "retrying": 0, "blocked": 0, "dead": 0}'
                || coalesce(jsonb_object_agg(state, count) FILTER (WHERE state IS NOT NULL), '{}'),
            bool_or(approximate), round(max(age)::numeric, 3), max(age) FILTER (WHERE state = 'ready'),
-           round(sum(delivered) / 10.0, 1)
+           round(sum(delivered) / 10.0, 1),
+           (SELECT d.delivery FROM relay.destinations d WHERE d.queue = figures.queue),
+           (SELECT d.reason FROM relay.destinations d WHERE d.queue = figures.queue)
     FROM figures GROUP BY queue;
 END $$;
 

@@ -177,7 +177,9 @@ DECLARE
     is_whole boolean := true;
 BEGIN
     BEGIN
-        problems := problems || ARRAY(SELECT relay.relay_problems());
+        problems := problems || ARRAY(SELECT relay.relay_problems()) || ARRAY(
+            SELECT jsonb_build_object('kind', 'in_doubt', 'transactional_id', transactional_id, 'queues', jsonb_agg(DISTINCT q))
+            FROM relay.in_doubt, unnest(in_doubt.queues) q GROUP BY transactional_id);
         SELECT coalesce(jsonb_agg(jsonb_build_object(
             'name', name, 'routes', routes, 'reaches_kafka', reaches_kafka,
             'lanes', (SELECT coalesce(jsonb_object_agg(queue, bit_count(lanes::bit(64))), '{}')

@@ -1,4 +1,5 @@
--- What an operator does. A selection is a JSON object with any of id, queue (a glob), key, state and since.
+-- What an operator does. A selection is a JSON object with any of id, queue (a glob), key, state, since and
+-- until, and perhaps allow_older.
 
 CREATE OR REPLACE FUNCTION relay.pause(queue text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -20,8 +21,8 @@ CREATE OR REPLACE FUNCTION relay.condition(selection jsonb) RETURNS text LANGUAG
 DECLARE
     s jsonb := jsonb_strip_nulls(selection);
 BEGIN
-    IF s - '{id,queue,key,state,since}'::text[] <> '{}' THEN
-        PERFORM relay.refuse('a selection takes only id, queue, key, state and since');
+    IF s - '{id,queue,key,state,since,until,allow_older}'::text[] <> '{}' THEN
+        PERFORM relay.refuse('a selection takes only id, queue, key, state, since, until and allow_older');
     ELSIF s ->> 'state' NOT IN ('scheduled', 'ready', 'leased', 'retrying', 'blocked', 'dead', 'delivered') THEN
         PERFORM relay.refuse(format('%L is not a state', s ->> 'state'));
     END IF;
@@ -32,15 +33,24 @@ BEGIN
         'm.state = ' || quote_literal(s ->> 'state'),
         CASE s ->> 'state' WHEN 'dead' THEN 'm.stage = ''dead''' WHEN 'scheduled' THEN 'm.stage = ''scheduled'''
                            WHEN 'retrying' THEN 'm.due_at IS NOT NULL' WHEN 'leased' THEN 'm.stage = ''pull''' END,
-        'coalesce(m.delivered_at, m.created_at) >= ' || quote_literal(s ->> 'since'));
+        'coalesce(m.delivered_at, m.created_at) >= ' || quote_literal(s ->> 'since'),
+        'coalesce(m.delivered_at, m.created_at) <= ' || quote_literal(s ->> 'until'));
 END $$;
+
+CREATE OR REPLACE FUNCTION relay.as_replayed(headers jsonb, queue text) RETURNS jsonb LANGUAGE sql STABLE
+RETURN coalesce(headers, '{}') || jsonb_build_object('relay-replay', queue);
+
+-- A condition on the row `m` of history. A copy that was replayed into its own queue is there beside its original.
+CREATE OR REPLACE FUNCTION relay.is_original() RETURNS text LANGUAGE sql IMMUTABLE
+RETURN 'm.headers ->> ''relay-replay'' IS DISTINCT FROM m.queue';
 
 -- Undelivered messages in their order, then delivered ones, newest first.
 CREATE OR REPLACE FUNCTION relay.find(selection jsonb, most integer DEFAULT 50) RETURNS SETOF relay.messages
 LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 DECLARE
     query text := 'SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error, '
-                  'created_at, deliver_at, retry_at, delivered_at, seq FROM %s m WHERE %s ORDER BY %s LIMIT $1';
+                  'created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version '
+                  'FROM %s m WHERE %s ORDER BY %s LIMIT $1';
     newest_first text := 'delivered_at DESC, seq DESC';
     listed integer;
 BEGIN
@@ -181,6 +191,7 @@ BEGIN
         SELECT h.first_seq, h.count + pg_column_size(h.messages) / 1000 AS work FROM relay.history h
         WHERE h.queue = queue AND h.first_seq >= low AND relay.matches(queue, coalesce(selection ->> 'queue', '*'))
           AND h.delivered_at >= coalesce((selection ->> 'since')::timestamptz, '-infinity') AND h.messages IS NOT NULL
+          AND h.delivered_at <= coalesce((selection ->> 'until')::timestamptz, 'infinity')
         ORDER BY h.first_seq
     LOOP
         high := CASE WHEN work >= 5000 THEN batch.first_seq END;
@@ -192,18 +203,18 @@ BEGIN
     chosen := format('FROM relay.archived m WHERE m.queue = $1 AND m.first_seq = ANY ($2) AND m.seq >= $3 '
                      'AND m.seq < coalesce($4, m.seq + 1) AND %s', condition);
     IF action = 'replay' THEN
-        chosen := chosen || ' AND m.headers ->> ''relay-replay'' IS DISTINCT FROM m.queue';  -- its original is here too
+        chosen := chosen || ' AND ' || relay.is_original();
     END IF;
     EXECUTE CASE
         WHEN dry_run THEN format('SELECT count(*) %s', chosen)
         WHEN action = 'replay' THEN format(
-            'WITH sent AS (INSERT INTO relay.outbox (queue, id, key, payload, payload_bytes, tombstone, headers) '
+            'WITH sent AS (INSERT INTO relay.outbox (queue, id, key, payload, payload_bytes, tombstone, headers, version) '
             'SELECT coalesce($5, queue), id, key, payload, payload_bytes, tombstone, '
-            'coalesce(headers, ''{}'') || jsonb_build_object(''relay-replay'', queue) %s ORDER BY seq RETURNING 1) '
+            'relay.as_replayed(headers, queue), coalesce(version, seq) %s ORDER BY seq RETURNING 1) '
             'SELECT count(*) FROM sent', chosen)
         ELSE format(
             'WITH doomed AS (SELECT first_seq, array_agg(seq) AS seqs %s GROUP BY first_seq), '
-            'rewritten AS (UPDATE relay.history h SET messages = (SELECT array_agg(kept) FROM unnest(h.messages) kept '
+            'rewritten AS (UPDATE relay.history h SET messages = (SELECT coalesce(array_agg(kept), ''{}'') FROM unnest(h.messages) kept '
             'WHERE kept.seq NOT IN (SELECT unnest(d.seqs))) FROM doomed d WHERE h.queue = $1 AND h.first_seq = d.first_seq) '
             'SELECT coalesce(sum(cardinality(seqs)), 0) FROM doomed', chosen)
     END INTO count USING queue, batches, low, high, target;
@@ -217,6 +228,45 @@ BEGIN
     END IF;
 END $$;
 
+-- The first step of act(): checks what is asked, and lists the parts to go through. The outbox comes before the receipts
+-- and history, so a message that is delivered meanwhile is still met.
+CREATE OR REPLACE FUNCTION relay.plan_action(action text, selection jsonb, target text, dry_run boolean, condition text)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    given jsonb := coalesce(jsonb_strip_nulls(selection) - 'allow_older', '{}');
+    state text := given ->> 'state';
+    sends_again boolean := action IN ('retry', 'move', 'replay');
+    guards_newest boolean := sends_again AND selection -> 'allow_older' IS DISTINCT FROM 'true' AND EXISTS (
+        SELECT FROM relay.destinations d WHERE d.is_compacted
+          AND CASE WHEN target IS NULL THEN relay.matches(d.queue, coalesce(given ->> 'queue', '*')) ELSE d.queue = target END);
+    superseded int8multirange;
+    parts text[] := '{}';
+BEGIN
+    IF (action IN ('retry', 'discard', 'move', 'replay', 'purge')) IS NOT TRUE THEN
+        PERFORM relay.refuse(format('the action must be retry, discard, move, replay or purge, not %L', action));
+    ELSIF given = '{}' THEN
+        PERFORM relay.refuse('select some messages by id, queue, key, state or time', 'The queue * selects them all.');
+    ELSIF action = 'move' OR target IS NOT NULL THEN
+        PERFORM relay.check_queue_name(target);
+    END IF;
+    IF sends_again AND NOT dry_run THEN
+        PERFORM relay.mend_numbering();  -- it draws numbers
+    END IF;
+    -- A key or a time alone can match in any queue, so a purge takes no undelivered message for those.
+    IF action <> 'replay' AND state IS DISTINCT FROM 'delivered' AND (action <> 'purge' OR given ?| '{id,queue,state}') THEN
+        parts := parts || '{waiting}'::text[];
+    END IF;
+    IF action IN ('replay', 'purge') AND coalesce(state, 'delivered') = 'delivered' THEN
+        parts := parts || '{receipts,history}'::text[];
+    END IF;
+    IF guards_newest THEN
+        superseded := relay.superseded(action, condition, target);
+        parts := parts || CASE WHEN dry_run THEN '{}' ELSE '{newest}' END::text[];
+    END IF;
+    RETURN jsonb_build_object('parts', parts, 'first_seq', relay.last_seq() + 1, 'superseded', superseded::text,
+                              'left_alone', (SELECT coalesce(sum(upper(run) - lower(run)), 0) FROM unnest(superseded) run));
+END $$;
+
 -- Does a bounded share of retry, discard, move, replay or purge. Call it again, in a new transaction, with the
 -- `progress` that it returned, until that is null. Messages sent after the first call, or after the time given
 -- as `progress => '{"started": ...}'`, are left alone.
@@ -227,50 +277,48 @@ CREATE OR REPLACE FUNCTION relay.act(
 DECLARE
     started timestamptz := coalesce((progress ->> 'started')::timestamptz, clock_timestamp());
     condition text := format('%s AND m.created_at <= %L', relay.condition(selection), started);
-    state text := selection ->> 'state';
-    in_history boolean := action IN ('replay', 'purge') AND coalesce(state, 'delivered') = 'delivered';
-    beginning jsonb := '["", "dead", 0]';
-    waiting jsonb := progress -> 'waiting';
+    is_erasure boolean := action = 'purge' AND selection ->> 'key' IS NOT NULL
+                          AND jsonb_strip_nulls(selection) - 'key' - 'queue' = '{}';
+    beginning CONSTANT jsonb := '["", "dead", 0]';
+    place jsonb := progress -> 'place';  -- within the first of the parts
     met boolean;
     again boolean := progress -> 'again';
-    receipts_until timestamptz := progress ->> 'receipts_until';
-    is_archived boolean := progress -> 'is_archived';
-    delivered jsonb := coalesce(progress -> 'delivered', '["", 0, []]');
 BEGIN
-    IF (action IN ('retry', 'discard', 'move', 'replay', 'purge')) IS NOT TRUE THEN
-        PERFORM relay.refuse(format('the action must be retry, discard, move, replay or purge, not %L', action));
-    ELSIF coalesce(jsonb_strip_nulls(selection), '{}') = '{}' THEN
-        PERFORM relay.refuse('select some messages by id, queue, key, state or time', 'The queue * selects them all.');
-    ELSIF action = 'move' OR target IS NOT NULL THEN
-        PERFORM relay.check_queue_name(target);
+    IF progress -> 'parts' IS NULL THEN
+        progress := relay.plan_action(action, selection, target, dry_run, condition) || jsonb_build_object('started', started);
     END IF;
-    IF coalesce(progress - 'started', '{}') = '{}' AND NOT dry_run AND action IN ('retry', 'move', 'replay') THEN
-        PERFORM relay.mend_numbering();  -- they draw numbers
-    END IF;
-    -- The outbox, then the receipts, then history: a message that is delivered meanwhile is still met.
-    IF coalesce(progress - 'started', '{}') = '{}' AND action <> 'replay' AND state IS DISTINCT FROM 'delivered' THEN
-        waiting := beginning;
-    END IF;
+    condition := concat_ws(' AND ', condition, 'NOT m.seq <@ ' || quote_literal(progress ->> 'superseded') || '::int8multirange');
     count := 0;
-    IF waiting IS NOT NULL THEN
-        SELECT * INTO waiting, count, met FROM relay.act_on_waiting(action, condition, target, dry_run, waiting);
+    CASE progress #>> '{parts,0}'
+    WHEN 'waiting' THEN
+        IF is_erasure THEN  -- its tombstone is what erases the key downstream
+            condition := condition || ' AND (m.stage = ''dead'' OR NOT m.tombstone)';
+        END IF;
+        SELECT * INTO place, count, met FROM relay.act_on_waiting(action, condition, target, dry_run, coalesce(place, beginning));
         -- A message that changes state moves in the index, perhaps behind the walk: walk until none is met.
-        again := again IS TRUE OR met AND NOT dry_run AND action <> 'retry' AND state IS NULL;
-        IF waiting IS NULL AND again THEN
-            SELECT beginning, false INTO waiting, again;
+        again := again IS TRUE OR met AND NOT dry_run AND action <> 'retry' AND selection ->> 'state' IS NULL;
+        IF place IS NULL AND again THEN
+            SELECT beginning, false INTO place, again;
         END IF;
-    ELSIF in_history AND is_archived IS NOT TRUE THEN
-        receipts_until := coalesce(receipts_until, clock_timestamp());
-        is_archived := NOT relay.act_on_receipts(selection, receipts_until);
-        IF is_archived AND action = 'purge' AND NOT dry_run THEN
-            PERFORM relay.purge_left_behind(condition);
+    WHEN 'receipts' THEN
+        place := coalesce(place, to_jsonb(clock_timestamp()));
+        IF NOT relay.act_on_receipts(selection, (place #>> '{}')::timestamptz) THEN
+            place := NULL;
+            IF action = 'purge' AND NOT dry_run THEN
+                PERFORM relay.purge_left_behind(condition);
+            END IF;
         END IF;
-    ELSIF in_history THEN
-        SELECT * INTO delivered, count FROM relay.act_on_delivered(action, condition, target, dry_run, selection, delivered);
-    END IF;
-    progress := CASE WHEN waiting IS NOT NULL OR in_history AND delivered IS NOT NULL
-        THEN jsonb_strip_nulls(jsonb_build_object(
-            'started', started, 'waiting', waiting, 'again', again, 'receipts_until', receipts_until,
-            'is_archived', is_archived, 'delivered', delivered))
-    END;
+    WHEN 'history' THEN
+        SELECT * INTO place, count
+        FROM relay.act_on_delivered(action, condition, target, dry_run, selection, coalesce(place, '["", 0, []]'));
+    WHEN 'newest' THEN
+        place := relay.act_on_newest((progress -> 'first_seq')::bigint, started, place);
+    ELSE
+        progress := NULL;
+        RETURN;
+    END CASE;
+    -- A last call with no part left returns null. Until then the caller can read `left_alone`.
+    progress := jsonb_strip_nulls(progress || jsonb_build_object(
+        'place', place, 'again', again,
+        'parts', CASE WHEN place IS NULL THEN (progress -> 'parts') - 0 ELSE progress -> 'parts' END));
 END $$;

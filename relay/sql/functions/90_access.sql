@@ -13,10 +13,12 @@ FROM (VALUES
     ('{receive,admin}', false, '{wait}'),
     ('{receive,run,admin}', true, '{prune}'),
     ('{receive,run,admin}', false, '{last_seq}'),
-    ('{run,admin}', true, '{discover,promote_all,fetch,fetch_retries,cleared,remaining,claim_lanes,record_failures}'),
-    ('{run,admin}', true, '{archive_receipts,mend_numbering,backlog}'),
-    ('{run,admin}', false, '{wait_and_fetch,record_deliveries,add_member,renew_member,leave,status,recent_queues}'),
+    ('{run,admin}', true, '{discover,promote_all,fetch,review,cleared,remaining,claim_lanes,record_failures}'),
+    ('{run,admin}', true, '{archive_receipts,mend_numbering,backlog,record_deliveries,drop_pending,resolve_doubt}'),
+    ('{run,admin}', false, '{claim_transactional_id,write_pending,doubts,note_destinations}'),
+    ('{run,admin}', false, '{wait_and_fetch,add_member,renew_member,leave,status,recent_queues}'),
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible}'),
+    ('{admin}', false, '{history_ends,lacks_tombstone,undelivered_of,erase_traces,give_up_transaction}'),
     ('{}', false, '{wake,refuse_unreadable,drop_receipts}'),
     ('{}', true, '{pass_by_delivered}')
 ) e (access, pinned, names)

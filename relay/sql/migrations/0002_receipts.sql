@@ -31,6 +31,51 @@ CREATE TABLE relay.receipts (
 -- Why the last publish failed, as a name that code can rely on. `last_error` has it in words.
 ALTER TABLE relay.outbox ADD cause text;
 
+-- The number that a message first had, once retry, move or replay has given it another. A {seq} header shows this one.
+ALTER TABLE relay.outbox ADD version bigint;
+ALTER TYPE relay.delivered ADD ATTRIBUTE version bigint;
+
+-- The last that has been removed from each queue's history. The queue '' stands for all.
+CREATE TABLE relay.pruned (queue text COLLATE "C" PRIMARY KEY, delivered_at timestamptz NOT NULL, last_seq bigint NOT NULL);
+-- Version 1 kept no such note, so unless the first message is still there, nothing older than its history is vouched for.
+INSERT INTO relay.pruned
+SELECT '', coalesce(oldest.delivered_at - interval '1 microsecond', now()), coalesce(oldest.first_seq - 1, last_seq)
+FROM pg_sequence_last_value('relay.seq') last_seq
+LEFT JOIN (SELECT delivered_at, first_seq FROM relay.history ORDER BY delivered_at LIMIT 1) oldest ON true
+WHERE coalesce(oldest.first_seq > 1, last_seq IS NOT NULL);
+
+-- What a relay last found out about a queue's topic.
+CREATE TABLE relay.destinations (
+    queue text COLLATE "C" PRIMARY KEY,
+    topic text NOT NULL,
+    delivery text NOT NULL,
+    reason text NOT NULL,
+    is_compacted boolean
+);
+
+-- Logged, unlike relay.relays: whoever comes after a crash must know which ids to fence.
+CREATE TABLE relay.transactional_ids (
+    id text COLLATE "C" PRIMARY KEY,
+    cluster text NOT NULL,
+    place text NOT NULL,  -- see relay.place()
+    relay uuid,
+    claim uuid NOT NULL,
+    claimed_at timestamptz NOT NULL
+);
+-- What a Kafka transaction delivers if it is committed. It commits `token` as an offset of the marker's group and topic.
+CREATE TABLE relay.pending_receipts (
+    transactional_id text COLLATE "C",
+    token bigint,
+    marker_group text NOT NULL,
+    marker_topic text NOT NULL,
+    written_at timestamptz NOT NULL,
+    queues text[] NOT NULL, seqs int8multirange[] NOT NULL, counts integer[] NOT NULL, keep_seconds float8[] NOT NULL,
+    PRIMARY KEY (transactional_id, token)
+) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000,
+    vacuum_truncate = false, toast.vacuum_truncate = false
+);
+
 ALTER TABLE relay.relays
     ADD joined_at timestamptz NOT NULL DEFAULT now(),
     ADD renewed_at timestamptz NOT NULL DEFAULT now(),
@@ -38,9 +83,10 @@ ALTER TABLE relay.relays
     ADD troubles jsonb NOT NULL DEFAULT '[]';
 ALTER TABLE relay.leases RENAME TO lanes;
 
--- A row of what relay.fetch() and relay.fetch_retries() return: a message, or in the last row only a summary.
+-- A row of what relay.fetch() and relay.review() return: a message, or in the last row only a summary.
 CREATE TYPE relay.fetched AS (
     seq bigint, key text, payload json, payload_bytes bytea, id uuid, headers jsonb, size integer, created_at timestamptz,
+    version bigint,
     flags integer,  -- the sum of 1 if it has failed before, and 2 if it cannot be given in UTF-8
     summary jsonb
 );

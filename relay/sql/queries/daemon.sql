@@ -11,6 +11,9 @@ SELECT relay.leave(%(me)s) IS NULL
 -- name: claim_lanes
 SELECT * FROM relay.claim_lanes(%(me)s, %(queues)s::text[], %(wanted)s::bigint[], %(busy)s::bigint[])
 
+-- name: note_destinations
+SELECT relay.note_destinations(%(destinations)s::jsonb) IS NULL
+
 -- name: mend_numbering
 SELECT relay.mend_numbering()
 
@@ -29,7 +32,7 @@ SELECT * FROM relay.remaining(%(queues)s::text[], %(last)s)
 -- name: select_fetched
 -- Goes in front of the three below. A payload is expanded only here, on its way out, so no function holds a copy of it.
 SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
-       date_part('epoch', created_at), flags, summary
+       date_part('epoch', created_at), version, flags, summary
 FROM
 
 -- name: wait_and_fetch
@@ -43,20 +46,38 @@ FROM
     %(me)s, %(queues)s::text[], %(cursors)s::bigint[], %(lanes)s::bigint[], %(held)s::jsonb, %(most)s, %(budget)s,
     %(last_snapshot)s, %(open_xids)s, %(bounds)s, %(young_bound)s)
 
--- name: fetch_retries
-{select_fetched} relay.fetch_retries(%(queues)s::text[], %(lanes)s::bigint[], %(most)s, %(budget)s)
+-- name: review
+{select_fetched} relay.review(%(queues)s::text[], %(lanes)s::bigint[], %(most)s, %(budget)s)
 
 -- name: cleared
 SELECT relay.cleared(%(queues)s::text[], %(seqs)s::bigint[])
 
 -- name: record_deliveries
 SELECT relay.record_deliveries(
-    %(me)s, %(queues)s::text[], %(seqs)s::int8multirange[], %(counts)s::integer[], %(keep_seconds)s::float8[])
+    %(me)s, %(queues)s::text[], %(seqs)s::int8multirange[], %(counts)s::integer[], %(keep_seconds)s::float8[],
+    %(ids)s::text[], %(tokens)s::bigint[])
 
 -- name: record_failures
 SELECT * FROM relay.record_failures(
     %(me)s, %(queues)s::text[], %(seqs)s::bigint[], %(faults)s::text[]::relay.fault[], %(causes)s::text[],
     %(errors)s::text[], %(initial)s, %(maximum)s, %(max_attempts)s)
+
+-- name: claim_transactional_id
+SELECT * FROM relay.claim_transactional_id(%(me)s, %(claim)s, %(cluster)s, %(prefix)s, %(old)s::text)
+
+-- name: write_pending
+SELECT relay.write_pending(
+    %(me)s, %(id)s, %(group)s, %(topic)s, %(token)s,
+    %(queues)s::text[], %(seqs)s::int8multirange[], %(counts)s::integer[], %(keep_seconds)s::float8[])
+
+-- name: drop_pending
+SELECT relay.drop_pending(%(me)s, %(id)s, %(token)s) IS NULL
+
+-- name: doubts
+SELECT * FROM relay.doubts(%(queues)s::text[])
+
+-- name: resolve_doubt
+SELECT relay.resolve_doubt(%(id)s, %(token)s, %(is_committed)s)
 
 -- name: archive_receipts
 SELECT * FROM relay.archive_receipts(%(after)s::timestamptz, %(age)s)

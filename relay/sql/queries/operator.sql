@@ -31,3 +31,18 @@ FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND proname IN ('fetch',
 
 -- name: recent_queues
 SELECT relay.recent_queues()
+
+-- name: history_ends
+SELECT * FROM relay.history_ends(%(selection)s)
+
+-- name: lacks_tombstone
+SELECT relay.lacks_tombstone(%(selection)s)
+
+-- name: send_tombstone
+SELECT relay.send(%(queue)s, key => %(key)s, tombstone => true)
+
+-- name: undelivered_of
+SELECT * FROM relay.undelivered_of(%(selection)s, %(sent_by)s)
+
+-- name: erase_traces
+SELECT * FROM relay.erase_traces(%(key)s, %(scopes)s::text)

@@ -1,0 +1,60 @@
+"""Keeps the transactional publisher's ids and pending receipts in the database."""
+
+import threading
+from collections.abc import Collection, Sequence
+from uuid import UUID
+
+from relay.delivery.buffer import seq_of
+from relay.delivery.outcomes import receipts_of
+from relay.delivery.queues import Queue
+from relay.delivery.rounds import Parcel
+from relay.kafka.ledger import Doubt, Identity, Marker
+from relay.kafka.publisher import Pending
+from relay.store import transactions
+from relay.store.session import Session
+
+
+class DatabaseLedger:
+    """Its callers take turns on one connection, which opens only if a route needs transactions."""
+
+    def __init__(self, me: UUID, session: Session, id_prefix: str) -> None:
+        self._me = me
+        self._session = session
+        self._id_prefix = id_prefix
+        self._turn = threading.Lock()
+
+    def claim(self, cluster: str, instead_of: Identity | None) -> Identity | None:
+        old = instead_of.transactional_id if instead_of else None
+        with self._turn:
+            claimed = transactions.claim_id(self._session, self._me, cluster, self._id_prefix, old)
+        return Identity(*claimed) if claimed else None
+
+    def write_pending(self, transactional_id: str, marker: Marker, tags: Sequence[Parcel]) -> bool:
+        seqs: dict[Queue, list[int]] = {}
+        for parcel in tags:
+            for queue, batch in parcel.parts:
+                seqs.setdefault(queue, []).extend(map(seq_of, batch.rows))
+        with self._turn:
+            return transactions.write_pending(self._session, self._me, transactional_id, *marker, receipts_of(seqs))
+
+    def drop_pending(self, pending: Pending) -> None:
+        with self._turn:
+            transactions.drop_pending(self._session, self._me, *pending)
+
+    def doubts(self, queues: Collection[str]) -> list[Doubt]:
+        with self._turn:
+            found = transactions.in_doubt(self._session, queues)
+        return [
+            Doubt(each.transactional_id, each.cluster, Marker(each.group, each.topic, each.token)) for each in found
+        ]
+
+    def resolve(self, doubt: Doubt, is_committed: bool) -> None:
+        with self._turn:
+            transactions.resolve(self._session, doubt.transactional_id, doubt.marker.token, is_committed)
+
+    def close(self) -> None:
+        def close_in_turn() -> None:
+            with self._turn:
+                self._session.close()
+
+        threading.Thread(target=close_in_turn, daemon=True).start()

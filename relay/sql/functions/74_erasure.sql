@@ -1,0 +1,37 @@
+-- What an erasure needs to know besides its purge. Each of these reads the queues' whole history.
+
+-- The queues whose compacted topics may still hold a value for the selected key: its last message that has gone, or
+-- that a purge leaves, is no tombstone.
+CREATE OR REPLACE FUNCTION relay.lacks_tombstone(selection jsonb) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT queue FROM relay.compacted_messages
+    WHERE key = selection ->> 'key' AND relay.matches(queue, coalesce(selection ->> 'queue', '*'))
+    GROUP BY queue HAVING (max(seq) = max(seq) FILTER (WHERE tombstone)) IS NOT TRUE;
+END $$;
+
+-- The undelivered messages of a selection, by queue. `is_moving`: a relay is there to publish them.
+CREATE OR REPLACE FUNCTION relay.undelivered_of(selection jsonb, sent_by timestamptz)
+RETURNS TABLE (queue text, tombstones bigint, others bigint, is_moving boolean) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY EXECUTE format($query$
+        SELECT relay.legible(queue), count(*) FILTER (WHERE tombstone), count(*) FILTER (WHERE NOT tombstone),
+               bool_or(stage = 'push') AND NOT relay.is_off_limits(queue) AND EXISTS (
+                   SELECT FROM relay.relays r, unnest(r.routes) route
+                   WHERE r.expires_at > statement_timestamp() AND relay.matches(queue, route))
+        FROM relay.waiting m WHERE %s AND m.created_at <= $1 GROUP BY queue ORDER BY queue
+        $query$, relay.condition(selection)) USING sent_by;
+END $$;
+
+-- Removes a key from what is not a message: the notes of pull queues that have none of it left, and its version in the
+-- scopes that match the glob. Returns the scopes that still have it, and the captures whose backfill stands at it.
+CREATE OR REPLACE FUNCTION relay.erase_traces(key text, scopes text, OUT versions text[], OUT backfills text[])
+LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+BEGIN
+    DELETE FROM relay.wakeups w WHERE w.key = key
+      AND NOT EXISTS (SELECT FROM relay.outbox o WHERE o.queue = w.queue AND o.key = key AND o.stage = 'pull');
+    DELETE FROM relay.versions v WHERE scopes IS NOT NULL AND v.key = key AND relay.matches(v.scope, scopes);
+    versions := ARRAY(SELECT v.scope FROM relay.versions v WHERE v.key = key ORDER BY 1);
+    backfills := ARRAY(SELECT c.source::text FROM relay.captures c WHERE c.backfill_after = ARRAY[key] ORDER BY 1);
+END $$;
