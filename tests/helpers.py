@@ -117,9 +117,9 @@ def cli(*arguments, url=None, code=0, **environment):
     return done.stdout + done.stderr
 
 
-def kafka_proxy(kafka):
+def kafka_proxy(kafka, kind=Proxy):
     broker = kafka.brokers[0]
-    return Proxy(broker.ports["PROXIED"], broker.proxy_port)
+    return kind(broker.ports["PROXIED"], broker.proxy_port)
 
 
 def in_thread(function, *arguments):

@@ -10,13 +10,13 @@ from runs.chaos.checker import Arrival, Report, Write, check
 from stack import tools
 
 WRITES = {
-    "a1": Write("a", transaction=1, position=0, began=1, committed=4, outcome="done"),
-    "a2": Write("a", transaction=1, position=1, began=2, committed=4, outcome="done"),
-    "concurrent": Write("a", transaction=2, position=0, began=3, committed=5, outcome="done"),
-    "a3": Write("a", transaction=3, position=0, began=6, committed=7, outcome="done"),
-    "scheduled": Write("a", transaction=3, position=1, began=6, committed=7, outcome="done", not_before=100),
-    "unknown": Write("a", transaction=4, position=0, began=0),
-    "failed": Write("a", transaction=5, position=0, began=8, outcome="failed"),
+    "a1": Write("q", "a", transaction=1, position=0, began=1, committed=4, outcome="done"),
+    "a2": Write("q", "a", transaction=1, position=1, began=2, committed=4, outcome="done"),
+    "concurrent": Write("q", "a", transaction=2, position=0, began=3, committed=5, outcome="done"),
+    "a3": Write("q", "a", transaction=3, position=0, began=6, committed=7, outcome="done"),
+    "scheduled": Write("q", "a", transaction=3, position=1, began=6, committed=7, outcome="done", not_before=100),
+    "unknown": Write("q", "a", transaction=4, position=0, began=0),
+    "failed": Write("q", "a", transaction=5, position=0, began=8, outcome="failed"),
 }
 
 
@@ -38,6 +38,33 @@ def test_the_checker(history, found):
     assert report.is_clean == (found.keys() <= {"duplicates"})
 
 
+def test_the_checker_finds_a_duplicate_where_none_is_promised():
+    arrivals = [Arrival(id, "a", 100) for id in ("a1", "a2", "concurrent", "a3", "a3", "scheduled")]
+    assert check(WRITES, arrivals, exactly_once=["other"]).is_clean
+    report = check(WRITES, arrivals, exactly_once=["q"])
+    assert (report.repeated, report.is_clean) == (["a3"], False)
+
+
+@pytest.mark.parametrize(
+    ("history", "is_stale"),
+    [
+        ("a1 a2 concurrent a3", False),
+        ("a1 a2 concurrent a3 a2 a3", False),
+        ("a1 a2 concurrent a3 unknown", False),
+        ("a1 a2 concurrent a3 a1", True),
+        ("a1 a2 concurrent a3 unknown a3", True),
+        ("a1 a2 a3 concurrent", True),
+        ("a1 a2 concurrent", True),
+        ("a1 a2 concurrent a3 failed", True),
+        ("", True),
+    ],
+)
+def test_the_checker_finds_a_compacted_key_that_does_not_end_on_its_newest(history, is_stale):
+    writes = {id: write for id, write in WRITES.items() if id != "scheduled"}
+    report = check(writes, [Arrival(id, "a", 100) for id in history.split()], compacted=["q"])
+    assert (report.stale_keys, report.is_clean) == (["a"] * is_stale, not is_stale)
+
+
 def test_the_checker_finds_an_early_message_and_a_wrong_key():
     assert check(WRITES, [Arrival("scheduled", "a", 99.99)]).early == ["scheduled"]
     assert check(WRITES, [Arrival("a1", "b", 100)]).phantom == ["a1"]
@@ -47,6 +74,7 @@ def test_the_checker_finds_an_early_message_and_a_wrong_key():
 def test_a_short_chaos_run():
     said = tools.run(sys.executable, "-m", "runs.chaos", "--messages", 20_000, "--faults", 10, cwd=ROOT / "scripts")
     summary = json.loads(said)
-    assert len(summary["by_kind"]) == 11
+    assert len(summary["by_kind"]) == 18
     assert summary["delivered"] > 10_000
-    assert [summary[name] for name in ("lost", "phantom", "early", "out_of_order")] == [0, 0, 0, 0]
+    for report in (summary, summary["java_default_consumer"]):
+        assert not any(report[name] for name in ("lost", "phantom", "early", "out_of_order", "repeated", "stale_keys"))

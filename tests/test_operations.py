@@ -120,9 +120,10 @@ def test_an_erasure(db, topic, start_relay, relay_cli):
         send(db, queue, key="k1")
     db.execute("SELECT relay.receive('pull'); SELECT relay.send('q', '0', 'k1', deliver_at => now() + '1 day')")
     relay_cli("discard", "--queue", "dead", "--yes")
+    erase = ("purge", "--queue", "*", "--key", "k1")
     assert "select some messages" in relay_cli("purge", "--yes", code=2)
-    assert json.loads(relay_cli("purge", "--key", "k1", "--json")) == {"action": "purge", "count": 255, "dry_run": True}
-    assert "Purged 255 messages" in relay_cli("purge", "--key", "k1", "--yes")
+    assert json.loads(relay_cli(*erase, "--json")) == {"action": "purge", "count": 255, "dry_run": True}
+    assert "Purged 255 messages" in relay_cli(*erase, "--yes")
     assert dict(rows(db, "SELECT key, count(*) FROM relay.messages GROUP BY 1")) == {"k0": 250, "k2": 250, "k3": 250}
     assert "No message matches" in relay_cli("list", "--key", "k1")
 
@@ -272,7 +273,7 @@ def test_a_purge_catches_a_message_that_changes_state_under_it(db, connect, rela
     assert "ready" in relay_cli("list")
     token, receiver = one(db, "SELECT lease_token FROM relay.receive('q')"), connect()
     receiver.execute("SELECT relay.nack(%s)", [token])
-    purging = in_thread(relay_cli, "purge", "--key", "k", "--yes")
+    purging = in_thread(relay_cli, "purge", "--queue", "q", "--key", "k", "--yes")
     wait_for(lambda: one(db, "SELECT count(*) FROM pg_locks WHERE NOT granted"))
     send(db, "q", "sent after the command began", "k")
     receiver.commit()

@@ -19,7 +19,7 @@ from confluent_kafka.admin import (
 )
 from cryptography.hazmat.primitives import serialization
 
-from helpers import QUICK, assert_complete, fill, one, rows, states, wait_drained
+from helpers import QUICK, assert_complete, cli, fill, one, rows, states, wait_drained
 from relay.kafka import settings
 from stack.kafka import Kafka
 from stack.process import wait_for
@@ -58,8 +58,8 @@ def kafka(tmp_path_factory):
         yield cluster
 
 
-def allow(kafka, user, topic, *operations):
-    where = (ResourceType.TOPIC, topic, ResourcePatternType.LITERAL)
+def allow(kafka, user, name, *operations, kind=ResourceType.TOPIC):
+    where = (kind, name, ResourcePatternType.LITERAL if kind is ResourceType.TOPIC else ResourcePatternType.PREFIXED)
     rules = [AclBinding(*where, f"User:{user}", "*", operation, AclPermissionType.ALLOW) for operation in operations]
     for future in kafka.admin.create_acls(rules).values():
         future.result()
@@ -98,6 +98,45 @@ def test_scram_over_tls_with_only_write_and_describe(db, kafka, start_relay, tmp
     for topic in (allowed, hidden, read_only):
         assert_complete(kafka, topic, 100)
     assert " one" not in daemon.log
+
+
+def as_user(kafka, user):
+    set_password(kafka, user, "password")
+    return kafka.secure | {"sasl.mechanism": "SCRAM-SHA-512", "sasl.username": user, "sasl.password": "password"}
+
+
+def test_the_least_rights_for_exactly_once_are_named_one_by_one(db, kafka, start_relay):
+    topic = kafka.create_topic(config={"cleanup.policy": "compact"})
+    allow(kafka, "once", topic, AclOperation.WRITE, AclOperation.DESCRIBE_CONFIGS)
+    fill(db, topic, 100)
+    daemon = start_relay(ROUTE, kafka=as_user(kafka, "once") | {"transactional.id.prefix": "shop."})
+    for named, name, operation, kind in (
+        (
+            "Write on transactional ids that start with shop.",
+            "shop.",
+            AclOperation.WRITE,
+            ResourceType.TRANSACTIONAL_ID,
+        ),
+        ("Read on groups that start with shop.", "shop.", AclOperation.READ, ResourceType.GROUP),
+        ("needs Write and Read on it", topic, AclOperation.READ, ResourceType.TOPIC),
+    ):
+        wait_error(db, topic, named)
+        assert named in cli("check", "-c", daemon.config, code=1, COLUMNS="400")
+        allow(kafka, "once", name, operation, kind=kind)
+    wait_drained(db)
+    cli("check", "-c", daemon.config)
+    assert_complete(kafka, topic, 100)
+
+
+def test_a_topic_whose_settings_may_not_be_read_is_published_at_least_once(db, url, kafka, start_relay):
+    topic = kafka.create_topic(config={"cleanup.policy": "compact"})
+    allow(kafka, "blind", topic, AclOperation.WRITE)
+    fill(db, topic, 100)
+    daemon = start_relay(ROUTE, kafka=as_user(kafka, "blind"))
+    wait_drained(db)
+    assert kafka.count(topic) == 100
+    assert "lacks DescribeConfigs" in cli("status", url=url, COLUMNS="400")
+    assert "lacks DescribeConfigs" in cli("check", "-c", daemon.config, COLUMNS="400")
 
 
 def test_an_oauth_token_is_refreshed_while_idle(db, kafka, topic, start_relay, tmp_path):

@@ -155,7 +155,8 @@ class PlainPublisher(Generic[T]):
         heard_at = max(overdue[0].sent_at, self._progress_at, self._throttle.until())
         largest = max(tracked.flight.bytes for tracked in overdue)
         deadline = heard_at + self._timeout + 2**self._doublings * largest / SLOW_LINK_BYTES_A_SECOND
-        if not self._producer.last_error:
+        is_expecting = any(each.is_produced for each in self._tracked) or time.monotonic() < self._throttle.until()
+        if is_expecting and not self._producer.last_error:
             self._topics.vouch()
         if time.monotonic() > deadline:
             self._doublings = min(self._doublings + 1, _MOST_DOUBLINGS)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 from uuid import uuid4
 
@@ -195,7 +196,11 @@ class Kafka:
     def set_producer_quota(self, client_id: str, bytes_a_second: int) -> None:
         """Through Java's client: librdkafka has no call for it."""
         (source := self.brokers[0].folder / "Quota.java").write_text(_QUOTA)
-        tools.run(*java_command("kafka", _QUICK_START, source, self.bootstrap, client_id, bytes_a_second))
+        self.run_java(source, client_id, bytes_a_second)
+
+    def run_java(self, source: Path, *arguments: object) -> None:
+        """The program gets the brokers' addresses as its first argument."""
+        tools.run(*java_command("kafka", _QUICK_START, source, self.bootstrap, *arguments))
 
     def ends(self, *topics: str) -> dict[tuple[str, int], int]:
         """The offset after the last record of each partition."""

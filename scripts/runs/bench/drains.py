@@ -12,7 +12,18 @@ import psycopg
 
 from runs.bench.interfaces import time_command
 from runs.bench.latency import measure_latency
-from runs.bench.rig import BOTH, RELAY, Contender, DebeziumRouter, Figures, OutboxRelay, Poller, Results, Rig, load
+from runs.bench.rig import (
+    BOTH_MODES,
+    RELAY,
+    Contender,
+    DebeziumRouter,
+    Figures,
+    OutboxRelay,
+    Poller,
+    Results,
+    Rig,
+    load,
+)
 from stack.postgres import sql
 from stack.process import Program, free_port, wait_for
 
@@ -86,7 +97,7 @@ def warm_up(rig: Rig, *contenders: Contender) -> None:
             drain(rig, contender, Backlog(400_000))
 
 
-def side_by_side(backlog: Backlog, contenders: dict[str, Contender] = BOTH) -> Callable[[Rig], Results]:
+def side_by_side(backlog: Backlog, contenders: dict[str, Contender] = BOTH_MODES) -> Callable[[Rig], Results]:
     def case(rig: Rig) -> Results:
         warm_up(rig, *contenders.values())
         return rig.alternate({name: partial(drain, rig, each, backlog) for name, each in contenders.items()})
@@ -178,7 +189,7 @@ def telemetry(rig: Rig) -> Results:
 _NO_VACUUM = "ALTER TABLE relay.outbox SET (autovacuum_enabled = false)"
 _DISTANT = Backlog(400_000, partitions=48, is_distant=True)
 CASES: dict[str, Callable[[Rig], Results]] = {
-    "drain": side_by_side(Backlog(), {**BOTH, "Debezium, default": DebeziumRouter(False), "poller": Poller()}),
+    "drain": side_by_side(Backlog(), {**BOTH_MODES, "Debezium, default": DebeziumRouter(False), "poller": Poller()}),
     "headers": side_by_side(Backlog(400_000, headers=True)),
     "4kib": side_by_side(Backlog(60_000, size=4096)),
     "100kib": side_by_side(Backlog(3000, size=102_400)),

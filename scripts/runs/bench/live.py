@@ -7,7 +7,7 @@ from functools import partial
 
 from runs.bench.drains import warm_up
 from runs.bench.latency import commits_a_second, measure_latency, pgbench, timed_insert
-from runs.bench.rig import BOTH, TUNED, Contender, DebeziumRouter, Figures, OutboxRelay, Results, Rig
+from runs.bench.rig import BOTH, BOTH_MODES, TUNED, Contender, DebeziumRouter, Figures, OutboxRelay, Results, Rig
 from stack.postgres import sql
 from stack.process import Server, wait_for
 
@@ -35,7 +35,7 @@ def latency(rate: int) -> Callable[[Rig], Results]:
             send_one(rig, contender, url, topic)
             return measure_latency(rig, contender, url, topic, rate, seconds=12 if rate < 100 else 6)
 
-    return lambda rig: compare(rig, trial, BOTH | {"Debezium, tuned": DebeziumRouter(True, linger_ms=0)})
+    return lambda rig: compare(rig, trial, BOTH_MODES | {"Debezium, tuned": DebeziumRouter(True, linger_ms=0)})
 
 
 def compare(rig: Rig, trial: Callable[[Rig, Contender], Figures], contenders: dict[str, Contender]) -> Results:

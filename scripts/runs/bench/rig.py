@@ -135,7 +135,7 @@ class OutboxRelay(Contender):
         return Relay(url, bootstrap, {"queue": "*", **self.route}, **self.settings)  # type: ignore[arg-type]
 
     def is_finished(self, url: str) -> bool:
-        return not sql(url, "SELECT 1 FROM relay.receipts LIMIT 1")
+        return not sql(url, "SELECT 1 FROM relay.receipts UNION ALL SELECT 1 FROM relay.pending_receipts LIMIT 1")
 
 
 @dataclass
@@ -179,7 +179,9 @@ class Poller(Contender):
 
 
 RELAY, TUNED = OutboxRelay(), DebeziumRouter(is_tuned=True)
+EXACTLY_ONCE = OutboxRelay({"delivery": "exactly-once"})
 BOTH: dict[str, Contender] = {"relay": RELAY, "Debezium, tuned": TUNED}
+BOTH_MODES = BOTH | {"relay, exactly once": EXACTLY_ONCE}
 
 
 def load(

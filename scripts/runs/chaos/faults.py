@@ -5,18 +5,20 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from random import Random
-from threading import Event
+from threading import Event, Timer
 
 import psycopg
 from confluent_kafka import ElectionType, KafkaException
 
 from runs.chaos.writers import LARGE, QUEUES
 from stack.kafka import Kafka
+from stack.late_proxy import Hold, LateProxy, Request
 from stack.process import Server
 from stack.proxy import Proxy
 
 Fault = Callable[[Random], None]
 LEASE = 3
+_NO_QUOTA = 2**40
 
 
 def _kill(servers: Sequence[Server]) -> Fault:
@@ -50,6 +52,21 @@ def _cut(proxies: Sequence[Proxy]) -> Fault:
     return fault
 
 
+def _deliver_late(proxies: Sequence[LateProxy], kind: Request, holds: list[Hold]) -> Fault:
+    """It does not wait for the delivery, so that other faults happen meanwhile."""
+
+    def fault(random: Random) -> None:
+        cuts_sender, delay = random.random() < 0.7, random.uniform(LEASE, 6 * LEASE)
+        for proxy in proxies:
+            holds.append(hold := proxy.hold(Hold(kind, cuts_sender)))
+            timer = Timer(delay, hold.is_released.set)
+            timer.daemon = True
+            timer.start()
+        time.sleep(2 * LEASE)
+
+    return fault
+
+
 def _lock_rows(url: str) -> Fault:
     """An application that keeps locking some of the outbox's rows, as they come, and then lets them all go."""
 
@@ -71,7 +88,8 @@ def plan(
     kafka: Kafka,
     relays: Sequence[Server],
     to_postgres: Sequence[Proxy],
-    to_kafka: Sequence[Proxy],
+    to_kafka: Sequence[LateProxy],
+    holds: list[Hold],
 ) -> list[dict[str, Fault]]:
     """Lists of faults. The lists run at the same time, and each takes its faults one after another."""
 
@@ -91,11 +109,17 @@ def plan(
         with suppress(KafkaException):
             raise_size_limit(kafka, topic)
 
+    def throttle(random: Random) -> None:
+        kafka.set_producer_quota("outbox-relay", random.choice((5_000, 50_000)))
+        time.sleep(random.uniform(1, 4))
+        kafka.set_producer_quota("outbox-relay", _NO_QUOTA)
+
     return [
         {"kill relay": _kill(relays), "freeze relay": _freeze(relays), "cut from PostgreSQL": _cut(to_postgres)}
         | {"kill PostgreSQL": _kill([postgres]), "freeze PostgreSQL": _freeze([postgres])},
         {"kill broker": _kill(kafka.brokers), "freeze broker": _freeze(kafka.brokers), "cut from Kafka": _cut(to_kafka)}
-        | {"change leaders": change_leaders, "lower size limit": lower_size_limit},
+        | {"change leaders": change_leaders, "lower size limit": lower_size_limit, "throttle": throttle},
+        {f"late {kind.name}": _deliver_late(to_kafka, kind, holds) for kind in Request},
         {"lock rows": _lock_rows(url)},
     ]
 

@@ -13,7 +13,7 @@ import psycopg
 import relay
 from runs.chaos.checker import Outcome, Write
 
-QUEUES = ("chaos-a", "chaos-b")
+PLAIN, EXACTLY_ONCE, COMPACTED = QUEUES = ("chaos-plain", "chaos-exactly-once", "chaos-compacted")
 LARGE = 3000  # bytes: over the limit that the faults sometimes put on a topic
 _ticks = itertools.count()
 
@@ -72,12 +72,15 @@ class Writer:
         random, messages = self._random, []
         for _ in range(random.choice((1, 1, 5, 20, 60))):
             id, queue, kind = str(UUID(int=random.getrandbits(128))), random.choice(QUEUES), random.random()
-            key = None if kind < 0.05 else f"{queue}:{random.randrange(5 if kind < 0.4 else 5000)}"
-            due = time.time() + 3 * random.random() if random.random() < 0.03 else None
-            self._writes[id] = Write(key, transaction, len(kept), next(_ticks), outcome="failed", not_before=due)
+            key = (
+                None if kind < 0.05 and queue != COMPACTED else f"{queue}:{random.randrange(5 if kind < 0.4 else 5000)}"
+            )
+            due = time.time() + 3 * random.random() if random.random() < 0.03 and queue != COMPACTED else None
+            self._writes[id] = Write(queue, key, transaction, len(kept), next(_ticks), outcome="failed", not_before=due)
             kept.append(id)
             payload = b"x" * (LARGE if random.random() < 0.002 else 20)
-            messages.append(relay.Outgoing(queue, payload, key, id=id))
+            is_deletion = queue == COMPACTED and random.random() < 0.2
+            messages.append(relay.Outgoing(queue, None if is_deletion else payload, key, id=id, tombstone=is_deletion))
             messages[-1].deliver_at = datetime.fromtimestamp(due, UTC) if due else None
         relay.send_many(connection, messages)
 
