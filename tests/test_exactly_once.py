@@ -2,8 +2,10 @@
 
 import json
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
+from confluent_kafka.admin import NewTopic
 
 from helpers import (
     QUICK,
@@ -11,6 +13,7 @@ from helpers import (
     assert_complete,
     cli,
     fill,
+    join,
     kafka_proxy,
     one,
     payloads,
@@ -23,6 +26,9 @@ from helpers import (
 )
 from relay.kafka.producer import Throttle
 from relay.kafka.transaction import TransactionalProducer
+from relay.store import transactions
+from relay.store.connection import Direct
+from relay.store.recording import Receipt
 from stack import tools
 from stack.kafka import Kafka
 from stack.late_proxy import Hold, LateProxy, Request
@@ -189,6 +195,42 @@ def test_a_doubt_that_kafka_cannot_settle_can_be_given_up(db, kafka, topic, prox
     assert_complete(kafka, topic, 100)
 
 
+def test_an_operator_cannot_renumber_what_may_have_been_committed(db, url, topic, proxy, start_relay):
+    victim = start_relay(ONCE, bootstrap=through(proxy), lease="1s")
+    hold = caught(proxy, Request.end_txn)
+    send(db, topic)
+    assert hold.is_caught.wait(30)
+    victim.kill()
+    wait_for(lambda: "no_relay" in problems(db))
+    assert "may have delivered these messages" in cli("discard", "--queue", topic, "--yes", url=url, code=2)
+
+
+def test_the_outcome_is_known_after_one_of_the_topics_is_deleted(db, kafka, proxy, start_relay):
+    doomed, kept = sorted(kafka.create_topic() for _ in range(2))
+    victim = start_relay(ONCE, bootstrap=through(proxy), lease="1s")
+    for topic in (doomed, kept):
+        send(db, topic, 0)
+    wait_drained(db)
+    hold = caught(proxy, Request.end_txn)
+    db.execute("SELECT relay.send(%s, '1'), relay.send(%s, '1')", [doomed, kept])
+    assert hold.is_caught.wait(30)
+    victim.kill()
+    deliver(hold)
+    kafka.admin.delete_topics([doomed])[doomed].result()
+    start_relay(ONCE)
+    wait_drained(db)
+    assert_complete(kafka, kept, 2)
+
+
+def test_a_pending_receipt_that_was_dropped_cannot_be_written_late(db):
+    me, caller = join(db), Direct(db)
+    id, group = transactions.claim_id(caller, me, "cluster", "prefix.", None)
+    receipts = [Receipt("q", [(1, 1)], timedelta(hours=1))]
+    transactions.drop_pending(caller, me, id, 1)
+    assert not transactions.write_pending(caller, me, id, group, ["t"], 1, receipts)
+    assert transactions.write_pending(caller, me, id, group, ["t"], 2, receipts)
+
+
 def test_a_rejected_message_holds_only_its_key(db, kafka, topic, start_relay):
     """Compression keeps the relay from knowing beforehand, so Kafka fails the whole transaction."""
     small = kafka.create_topic(partitions=1, config={"max.message.bytes": "4000"})
@@ -238,21 +280,25 @@ def test_a_topic_that_takes_nothing_holds_only_its_queue(db, url, kafka, topic, 
     assert_complete(kafka, sick, 100)
 
 
-def test_an_offline_partition_holds_only_its_messages(db, url, start_relay):
+def test_an_offline_partition_or_too_few_replicas_hold_only_their_messages(db, url, start_relay):
     with Kafka(3) as kafka:
-        healthy, half = kafka.create_topic(on=[1, 2]), kafka.create_topic(on=[1, 3])
+        healthy, half = (kafka.create_topic(on=on, config={"min.insync.replicas": "1"}) for on in ([1, 2], [1, 3]))
+        strict = NewTopic("strict", 12, replica_assignment=[[1, 3]] * 12, config={"min.insync.replicas": "2"})
+        kafka.admin.create_topics([strict])["strict"].result()
         start_relay(ONCE, bootstrap=kafka.bootstrap)
-        with Traffic(url, healthy) as flowing, Traffic(url, half) as halved:
+        with Traffic(url, healthy) as flowing, Traffic(url, half) as halved, Traffic(url, "strict") as stopped:
             wait_for(lambda: states(db).get("delivered", 0) > 500)
             kafka.brokers[2].kill()
-            wait_for(lambda: "partition_unavailable" in problems(db))
+            failing = "SELECT count(*) FROM relay.outbox WHERE queue = 'strict' AND attempts > 3"
+            wait_for(lambda: one(db, failing) == 12, every=0.2)
             goal = flowing.sent + 100
             delivered = "SELECT count(*) FROM relay.messages WHERE queue = %s AND state = 'delivered'"
             wait_for(lambda: one(db, delivered, healthy) > goal, every=0.2)
+            assert len(ids(db)) <= 6  # two stuck on each topic, and two that work
         kafka.brokers[2].start()
         wait_drained(db)
-        assert_complete(kafka, healthy, flowing.sent)
-        assert_complete(kafka, half, halved.sent)
+        for topic, traffic in ((healthy, flowing), (half, halved), ("strict", stopped)):
+            assert_complete(kafka, topic, traffic.sent)
 
 
 def test_relays_that_come_and_go_use_the_same_ids(db, kafka, topic, start_relay):

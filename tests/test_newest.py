@@ -105,10 +105,11 @@ def test_an_erasure_says_that_a_tombstone_is_missing_and_can_send_it(db, kafka, 
         send(db, compacted, "published", key)
     wait_drained(db)
     erase = ("purge", "--queue", compacted, "--key", "43", "--yes")
-    assert "keeps the key until it gets a tombstone" in relay_cli(*erase, code=1)
+    assert "no tombstone is known" in relay_cli(*erase, code=1)
     relay_cli(*erase, "--tombstone")
     assert last_values(kafka, compacted) == {"43": None, "44": "published"}
     assert rows(db, "SELECT key FROM relay.messages") == [("44",)]
+    assert "no tombstone is known" in relay_cli("purge", "--key", "older than history", "--yes", code=1)
 
 
 def test_a_key_alone_purges_no_undelivered_message(db, topic, start_relay, relay_cli):
@@ -148,6 +149,38 @@ def test_a_compacted_key_ends_on_an_older_value_only_if_told(action, db, kafka, 
     relay_cli(*command, "--allow-older")
     wait_drained(db)
     assert last_values(kafka, compacted) == {"payment": "authorized"}
+
+
+@pytest.mark.parametrize("action", ["retry", "replay"])
+def test_a_purge_of_the_newest_does_not_make_an_older_one_pass(action, db, kafka, compacted, start_relay, relay_cli):
+    older = send(db, compacted, "older", "k")
+    if action == "retry":
+        relay_cli("discard", "--id", older, "--yes")
+    newest = send(db, compacted, "newest", "k")
+    start_relay()
+    wait_drained(db, left=action == "retry")
+    relay_cli("purge", "--id", newest, "--yes")
+    assert "Left alone: 1 message" in relay_cli(action, "--queue", compacted, "--yes", code=1)
+
+
+def test_queues_that_share_a_compacted_topic_are_guarded_together(db, compacted, start_relay, relay_cli):
+    start_relay({"queue": "a", "topic": compacted}, {"queue": "b", "topic": compacted})
+    older = send(db, "a", "older", "k")
+    delete(db, "a", "k")
+    send(db, "b", "other", "other")
+    wait_drained(db)
+    assert "Left alone: 1 message" in relay_cli("replay", "--id", older, "--to", "b", "--yes", code=1)
+
+
+def test_a_replay_says_that_a_sender_outlasted_it(db, connect, compacted, start_relay, relay_cli):
+    start_relay()
+    send(db, compacted, "old", "k")
+    wait_drained(db)
+    bystander = connect()
+    bystander.execute("SELECT pg_current_xact_id()")
+    relay_cli("replay", "--queue", compacted, "--yes")
+    delete(connect(), compacted, "k")
+    assert "Senders were still writing" in relay_cli("replay", "--queue", compacted, "--yes", code=1)
 
 
 def test_a_message_that_is_sent_during_a_replay_stays_the_newest(db, connect, kafka, compacted, start_relay):

@@ -41,6 +41,7 @@ class Operation:
         self._selection = selection
         self._started = started or operating.ago(caller, timedelta(0))
         self._left_alone = 0
+        self._is_unsure = False
         self.action = action
         self.target = target
 
@@ -53,7 +54,7 @@ class Operation:
         """Yields how many messages each step has changed, or would change."""
         progress: Progress | None = {"started": self._started.isoformat()}
         while progress is not None:
-            self._left_alone = progress.get("left_alone", 0)
+            self._left_alone, self._is_unsure = progress.get("left_alone", 0), progress.get("is_unsure", False)
             progress, done = operating.act(self._caller, self.action, self._selection, self.target, dry_run, progress)
             yield done
 
@@ -71,6 +72,12 @@ class Operation:
             yield Remark(
                 f"Left alone: {count(self._left_alone)} that would leave a key of a compacted topic on an older value, "
                 "or might, since history does not reach back to it. --allow-older sends such messages too.",
+                is_shortfall=True,
+            )
+        if self._is_unsure:
+            yield Remark(
+                "Senders were still writing to the outbox. Where one wrote a newer message for these keys, its key may "
+                "end on the older value: once they have finished, replay the queue from the same time on.",
                 is_shortfall=True,
             )
         if self.action is Action.replay and self._selection.id is None:

@@ -27,6 +27,7 @@ class Purge(Operation):
         self._sends_tombstone = sends_tombstone
         self._scopes = scopes
         self._lacking: list[str] = []
+        self._traces_left: tuple[list[str], list[str]] = ([], [])
         if (sends_tombstone or scopes is not None) and self._key is None:
             raise RelayError("--tombstone and --versions are for erasing a key: select by --key, and at most --queue")
         if sends_tombstone and (selection.queue is None or {"*", "?"} & set(selection.queue)):
@@ -49,6 +50,7 @@ class Purge(Operation):
         # They are in history now, and so may be a message that a relay had in hand.
         history = replace(self._selection, state=State.delivered)
         yield from Operation(self._caller, Action.purge, history, started=self._started).steps(dry_run)
+        self._traces_left = operating.erase_traces(self._caller, self._key, self._scopes)
 
     def remarks(self, is_done: bool) -> Iterator[Remark]:
         if not is_done:
@@ -59,8 +61,10 @@ class Purge(Operation):
             return
         for queue in self._lacking:
             fix = f"`relay purge --queue {quote(queue)} --key {quote(self._key)} --tombstone` sends one"
-            yield Remark(f"Left: the compacted topic of {queue} keeps the key until it gets a tombstone. {fix}.", True)
-        versions, backfills = operating.erase_traces(self._caller, self._key, self._scopes)
+            yield Remark(
+                f"Left: the compacted topic of {queue} may hold the key, as no tombstone is known. {fix}.", True
+            )
+        versions, backfills = self._traces_left
         if versions:
             yield Remark(
                 f"Left: the key's version in the scopes {', '.join(versions)}, which keeps an old event from "

@@ -45,7 +45,7 @@ class DatabaseLedger:
         with self._turn:
             found = transactions.in_doubt(self._session, queues)
         return [
-            Doubt(each.transactional_id, each.cluster, Marker(each.group, each.topic, each.token)) for each in found
+            Doubt(each.transactional_id, each.cluster, Marker(each.group, each.topics, each.token)) for each in found
         ]
 
     def resolve(self, doubt: Doubt, is_committed: bool) -> None:

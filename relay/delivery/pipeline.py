@@ -21,7 +21,7 @@ from relay.kafka.producer import Throttle
 from relay.kafka.publisher import Flight, Publisher
 from relay.kafka.recovery import Recovery
 from relay.kafka.topics import Topics
-from relay.kafka.transactional import SHORTEST_TIMEOUT, TransactionalPublisher
+from relay.kafka.transactional import TransactionalPublisher
 from relay.kafka.transactor import Shared
 from relay.store.membership import Member
 from relay.store.session import Session
@@ -65,7 +65,7 @@ class Pipeline:
         self._assess_at = 0.0
         self._topics = Topics(kafka, wake)
         self._ledger = DatabaseLedger(around.me, around.session("transactions"), settings.id_prefix(kafka))
-        shared = Shared(kafka, self._topics, self._ledger, Throttle(), self._may_send, wake, SHORTEST_TIMEOUT)
+        shared = Shared(kafka, self._topics, self._ledger, Throttle(), self._may_send, wake)
         self._recovery = Recovery(shared)
         self._publishers: dict[Delivery, Publisher[Parcel]] = {
             Delivery.at_least_once: PlainPublisher(kafka, self._topics, self._may_send, wake),

@@ -10,11 +10,9 @@ from relay.config.model import Delivery
 from relay.delivery.buffer import Batch, seq_of
 from relay.delivery.queues import Queue, Queues
 from relay.failure import Cause, Failure
-from relay.kafka.publisher import Flight
-from relay.kafka.topic import Settings, Topic
+from relay.kafka.publisher import Flight, Place
+from relay.kafka.topic import Topic
 from relay.store.reading import KEY, VALUE
-
-Place = tuple[str, int]  # a topic and a partition
 
 _UNREADABLE = Failure(Cause.unreadable, "its key, headers or payload has bytes that are not valid in UTF-8")
 _FRESH_ENOUGH_TO_REJECT = 0.5
@@ -66,8 +64,8 @@ def take_round(queues: Queues, look_up: LookUp, occupied: Mapping[Delivery, Coll
         place, delivery = (queue.topic, batch.partition), queue.mode and queue.mode.delivery
         if delivery is None or delivery not in occupied or place in occupied[delivery]:
             return False
-        # A rejection costs a transaction, so one that is certain is not waited for.
-        if delivery is Delivery.exactly_once and (failure := _certain_rejection(queue.topic, topic.settings, batch)):
+        # A refusal costs a transaction, so one that is certain is not waited for.
+        if delivery is Delivery.exactly_once and (failure := _certain_refusal(queue.topic, topic, batch)):
             look_up(queue.topic, fresh_for=_FRESH_ENOUGH_TO_REJECT / 2)
             return now < topic.settings.asked_at + _FRESH_ENOUGH_TO_REJECT and fail(queue, batch, failure)
         parcel = taken.parcels[delivery].setdefault(place, Parcel(*place, batch.is_suspect))
@@ -88,14 +86,18 @@ def _unreadable(queue: Queue, batch: Batch) -> Failure | None:
     return _UNREADABLE if queue.unreadable and not queue.unreadable.isdisjoint(map(seq_of, batch.rows)) else None
 
 
-def _certain_rejection(topic: str, settings: Settings, batch: Batch) -> Failure | None:
+def _certain_refusal(name: str, topic: Topic, batch: Batch) -> Failure | None:
+    settings = topic.settings
+    if topic.lacks_replicas(batch.partition):
+        lack = f"fewer replicas in sync than its min.insync.replicas of {settings.fewest_in_sync}"
+        return Failure(Cause.partition_error, f"topic {name}: partition {batch.partition} has {lack}")
     if settings.is_compacted and any(row[KEY] is None for row in batch.rows):
-        return Failure(Cause.rejected, f"topic {topic} is compacted, and takes no message without a key")
+        return Failure(Cause.rejected, f"topic {name} is compacted, and takes no message without a key")
     size = len(batch.rows[0][VALUE] or b"")  # one that is too large is always alone in its batch
     if settings.most_bytes is not None and size > settings.most_bytes:
         limit = f"its max.message.bytes is {settings.most_bytes}"
         return Failure(
-            Cause.rejected, f"topic {topic}: Message size too large: the payload is {size} bytes, and {limit}"
+            Cause.rejected, f"topic {name}: Message size too large: the payload is {size} bytes, and {limit}"
         )
     return None
 

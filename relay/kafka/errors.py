@@ -59,6 +59,10 @@ def is_of_the_transaction(error: KafkaError) -> bool:
     return error.code() in _OF_THE_TRANSACTION
 
 
+def is_timeout(error: Exception) -> bool:
+    return isinstance(error.args[0], KafkaError) and error.args[0].retriable()
+
+
 def is_fenced(error: KafkaError) -> bool:
     return error.code() in _FENCED
 

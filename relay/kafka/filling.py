@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -12,7 +12,7 @@ from relay.failure import Cause, Failure
 from relay.kafka import errors
 from relay.kafka.ledger import Marker
 from relay.kafka.producer import Throttle
-from relay.kafka.publisher import OVERDUE_AFTER, SLOW_LINK_BYTES_A_SECOND, Pending, T
+from relay.kafka.publisher import OVERDUE_AFTER, SLOW_LINK_BYTES_A_SECOND, Pending, Place, T
 from relay.kafka.topics import Topics
 from relay.kafka.tracking import Tracked
 from relay.kafka.transaction import TransactionalProducer
@@ -41,8 +41,12 @@ class Job(Generic[T]):
         return self.tracked[0].sent_at
 
     @property
-    def places(self) -> set[tuple[str, int]]:
+    def places(self) -> set[Place]:
         return {(each.flight.topic, each.flight.partition) for each in self.tracked}
+
+    @property
+    def topics(self) -> list[str]:
+        return sorted({each.flight.topic for each in self.tracked})
 
 
 @dataclass
@@ -56,31 +60,35 @@ class Filling(Generic[T]):
     patience: float  # how long Kafka may stay silent
     began_at: float = field(default_factory=time.monotonic)
 
-    def run(self, marker: Marker) -> bool:
+    def run(self, marker: Marker, write_pending: Callable[[], bool]) -> bool:
         """True if every record is acknowledged, so that the transaction may be committed."""
         try:
+            self.producer.learn(self.job.places, self.patience)
+            self.began_at = time.monotonic()
+            self.producer.begin()
+            sending = self.producer.send_marker(marker)
+            # No record goes before the receipt is pending, or whoever takes over would not know to fence it.
+            if not write_pending():
+                self.job.is_cancelled = True
+                return False
             # The marker comes first, so that a missing right shows before any record is written in vain.
-            return self._send_marker(marker) and self._send_records()
+            return self._wait_for_marker(sending) and self._send_records()
         except KafkaException as error:
             self.blame_transaction(error.args[0])
             return False
 
     def blame_transaction(self, error: KafkaError) -> None:
-        job, topics = self.job, {topic for topic, _ in self.job.places}
+        job, topics = self.job, self.job.topics
         job.was_fenced = errors.is_fenced(error) and not self._is_out_of_time()
         job.was_too_slow = self._is_out_of_time()
         job.failure = errors.refusal(error, self.id_prefix)
         if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED and len(topics) == 1:
-            job.failure = errors.forbidden_in_a_transaction(topics.pop())
+            job.failure = errors.forbidden_in_a_transaction(topics[0])
         job.failure = job.failure or Failure(Cause.no_answer, f"the transaction failed: {error.str()} ({error.name()})")
 
-    def _send_marker(self, marker: Marker) -> bool:
-        self.producer.learn(self.job.places, self.patience)
-        self.began_at = time.monotonic()
-        self.producer.begin()
-        sending = self.producer.send_marker(marker)
+    def _wait_for_marker(self, sending: Future[None]) -> bool:
         while not wait([sending], _LOOK_GAP).done:
-            if self._should_give_up(self.began_at + self.patience):
+            if self._give_up_if_due(self.began_at + self.patience):
                 cause = f": {self.producer.last_error}" if self.producer.last_error else ""
                 self.job.failure = Failure(Cause.no_answer, f"Kafka's transaction coordinator did not answer{cause}")
                 return False
@@ -94,36 +102,36 @@ class Filling(Generic[T]):
                 return self._blame_flights()
         flying, heard_at = self.job.tracked, time.monotonic()
         while flying:
-            if self._is_cancelled():
+            if self._cancel_if_lapsed():
                 return False
             self.producer.client.flush(_LOOK_GAP)
             if any(tracked.errors for tracked in flying):
                 return self._blame_flights()
             if len(still := [tracked for tracked in flying if not tracked.is_acknowledged]) < len(flying):
                 flying, heard_at = still, time.monotonic()
-            if flying and self._is_hopeless(flying, heard_at):
+            if flying and self._give_up_if_hopeless(flying, heard_at):
                 self.job.unanswered = flying
                 return False
-        return not self._is_cancelled()
+        return not self._cancel_if_lapsed()
 
-    def _is_hopeless(self, flying: list[Tracked[T]], heard_at: float) -> bool:
+    def _give_up_if_hopeless(self, flying: list[Tracked[T]], heard_at: float) -> bool:
         if time.monotonic() > self.began_at + OVERDUE_AFTER:
             for tracked in flying:
                 tracked.flight.failure = tracked.obstacle(self.topics)
             if any(tracked.flight.failure for tracked in flying):
                 return True
         on_a_slow_link = max(tracked.flight.bytes for tracked in flying) / SLOW_LINK_BYTES_A_SECOND
-        if not self._should_give_up(heard_at + self.patience + on_a_slow_link):
+        if not self._give_up_if_due(heard_at + self.patience + on_a_slow_link):
             return False
-        if not (self.job.was_too_slow or self._is_cancelled()):
+        if not (self.job.was_too_slow or self._cancel_if_lapsed()):
             for tracked in flying:
                 tracked.flight.failure = Failure(Cause.no_answer, f"topic {tracked.flight.topic}: Kafka did not answer")
         return True
 
-    def _should_give_up(self, deadline: float) -> bool:
+    def _give_up_if_due(self, deadline: float) -> bool:
         if not self.producer.last_error:
             self.topics.vouch()
-        if self._is_cancelled() or time.monotonic() > max(deadline, self.throttle.until() + self.patience):
+        if self._cancel_if_lapsed() or time.monotonic() > max(deadline, self.throttle.until() + self.patience):
             return True
         self.job.was_too_slow = self._is_out_of_time()
         return self.job.was_too_slow
@@ -141,6 +149,6 @@ class Filling(Generic[T]):
     def _is_out_of_time(self) -> bool:
         return time.monotonic() > self.began_at + self.producer.timeout
 
-    def _is_cancelled(self) -> bool:
+    def _cancel_if_lapsed(self) -> bool:
         self.job.is_cancelled = self.job.is_cancelled or not self.may_send()
         return self.job.is_cancelled

@@ -14,11 +14,11 @@ class Identity(NamedTuple):
 
 
 class Marker(NamedTuple):
-    """A transaction commits its token as this group's offset on partition 0 of this topic. So Kafka itself can say
-    later whether that transaction was committed."""
+    """A transaction commits its token as this group's offset on partition 0 of each of its topics. So Kafka itself can
+    say later whether that transaction was committed, for as long as one of those topics is there."""
 
     group: str
-    topic: str
+    topics: list[str]
     token: int
 
 

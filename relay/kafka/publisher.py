@@ -8,6 +8,7 @@ from relay.failure import Failure
 from relay.trouble import Trouble
 
 T = TypeVar("T")
+Place = tuple[str, int]  # a topic and a partition
 Header = tuple[str, str | bytes | None]
 Record = tuple[bytes | None, bytes | None, list[Header]]  # key, value, headers
 

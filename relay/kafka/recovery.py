@@ -7,7 +7,7 @@ from typing import Generic
 from confluent_kafka import KafkaException
 
 from relay.errors import SecretError
-from relay.kafka import errors, settings
+from relay.kafka import errors, settings, timeouts
 from relay.kafka.ledger import Doubt
 from relay.kafka.publisher import T
 from relay.kafka.transaction import TransactionalProducer, has_committed
@@ -55,7 +55,9 @@ class Recovery(Generic[T]):
         if doubt.cluster != shared.topics.cluster_id:
             return f"that was on the Kafka cluster {doubt.cluster}, and this relay's is {shared.topics.cluster_id}"
         try:
-            producer = TransactionalProducer(shared.properties, doubt.transactional_id, shared.timeout, shared.throttle)
+            producer = TransactionalProducer(
+                shared.properties, doubt.transactional_id, timeouts.SHORTEST, shared.throttle
+            )
             try:
                 producer.fence(FENCE_TIMEOUT * 2**self._doublings)
             finally:

@@ -1,6 +1,7 @@
 """What is known of one topic, and how a route delivers to it. No I/O."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _NO_LEADER = -1
 class Settings(NamedTuple):
     is_compacted: bool | None = None  # None if the settings may not be read
     most_bytes: int | None = None  # of a batch as the relay hands it over; None if that cannot be told
+    fewest_in_sync: int = 1
     why_unread: str = ""
     asked_at: float = 0
 
@@ -24,6 +26,7 @@ class Topic:
     failure: Failure | None = None
     asked_at: float = field(default_factory=time.monotonic)
     settings: Settings = field(default_factory=Settings)
+    in_sync: Mapping[int, int] = field(default_factory=dict)  # how many replicas are, for each partition where not all
 
     @property
     def partitions(self) -> int:
@@ -35,6 +38,9 @@ class Topic:
 
     def leader(self, partition: int) -> int:
         return self.leaders[partition] if partition < self.partitions else _NO_LEADER
+
+    def lacks_replicas(self, partition: int) -> bool:
+        return partition in self.in_sync and self.in_sync[partition] < self.settings.fewest_in_sync
 
     def obstacle(self, name: str, partition: int) -> Failure | None:
         if partition in self.offline and not self.failure:

@@ -94,4 +94,4 @@ class TopicSettings:
         if policy is None:
             return Settings(why_unread="the broker does not tell its cleanup.policy", asked_at=asked_at)
         most_bytes = int(limit) if limit and not self._compresses else None
-        return Settings("compact" in policy, most_bytes, asked_at=asked_at)
+        return Settings("compact" in policy, most_bytes, int(values.get("min.insync.replicas") or 1), asked_at=asked_at)

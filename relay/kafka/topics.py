@@ -160,4 +160,5 @@ def _read_topic(name: str, found: TopicMetadata | None, asked_at: float) -> Topi
             (), Failure(Cause.missing_topic, f"topic {name} does not exist, or may not be described"), asked_at
         )
     leaders = tuple(found.partitions[number].leader for number in sorted(found.partitions))
-    return Topic(leaders, errors.lookup_failure(found.error, name) if found.error else None, asked_at)
+    in_sync = {each.id: len(each.isrs) for each in found.partitions.values() if len(each.isrs) < len(each.replicas)}
+    return Topic(leaders, errors.lookup_failure(found.error, name) if found.error else None, asked_at, in_sync=in_sync)

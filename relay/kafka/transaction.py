@@ -17,10 +17,11 @@ from confluent_kafka.admin import AdminClient
 from relay.kafka import settings
 from relay.kafka.ledger import Marker
 from relay.kafka.producer import Throttle, discard
+from relay.kafka.publisher import Place
 
 _MARKER_PARTITION = 0
 _READ_TIMEOUT = 5
-_is_lost_connection = re.compile(r"changed state UP -> DOWN").search
+_is_lost_connection = re.compile(r"changed state (UP|REAUTH|AUTH\w*) -> DOWN").search
 
 
 class _ConnectionLog:
@@ -54,7 +55,10 @@ class TransactionalProducer:
     @property
     def may_have_strays(self) -> bool:
         """Whether a request of the last transaction may still be on its way, though a repeat of it was answered."""
-        self.client.poll(0)
+        try:
+            self.client.poll(0)
+        except KafkaException:
+            return True
         return self._log.has_loss
 
     def fence(self, timeout: float) -> None:
@@ -69,7 +73,7 @@ class TransactionalProducer:
         settings.renew_password(self.client, self._properties)
         self.client.poll(0)
 
-    def learn(self, places: Collection[tuple[str, int]], timeout: float) -> None:
+    def learn(self, places: Collection[Place], timeout: float) -> None:
         """As for the plain producer, a partition must be known before its records are handed over."""
         for topic, partition in places:
             if partition >= self._partitions.get(topic, 0):
@@ -84,7 +88,7 @@ class TransactionalProducer:
         if marker.group not in self._groups:
             with closing(Consumer({"group.id": marker.group, "log_level": 0})) as consumer:  # it contacts nobody
                 self._groups[marker.group] = consumer.consumer_group_metadata()
-        offsets = [TopicPartition(marker.topic, _MARKER_PARTITION, marker.token)]
+        offsets = [TopicPartition(topic, _MARKER_PARTITION, marker.token) for topic in marker.topics]
         return self._helper.submit(
             self.client.send_offsets_to_transaction, offsets, self._groups[marker.group], self.timeout
         )
@@ -112,11 +116,14 @@ class TransactionalProducer:
 def has_committed(properties: Mapping[str, str], marker: Marker) -> bool:
     """Ask only once the transaction's id has been fenced."""
     client = AdminClient(settings.client_settings(properties))
-    question = ConsumerGroupTopicPartitions(marker.group, [TopicPartition(marker.topic, _MARKER_PARTITION)])
+    question = ConsumerGroupTopicPartitions(
+        marker.group, [TopicPartition(topic, _MARKER_PARTITION) for topic in marker.topics]
+    )
     [answer] = client.list_consumer_group_offsets(
         [question], require_stable=True, request_timeout=_READ_TIMEOUT
     ).values()
-    [found] = answer.result().topic_partitions
-    if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-        raise KafkaException(found.error)
-    return bool(found.offset == marker.token)
+    offsets = answer.result().topic_partitions
+    for found in offsets:
+        if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
+            raise KafkaException(found.error)
+    return any(found.offset == marker.token for found in offsets)

@@ -6,22 +6,21 @@ traffic, in small transactions on other transactional ids, and the rest of a fai
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic
 
 from relay.failure import TAKEN_BACK, Cause, Failure
+from relay.kafka import timeouts
 from relay.kafka.filling import Job
-from relay.kafka.publisher import MOST_BYTES_IN_FLIGHT, OVERDUE_AFTER, Flight, T
+from relay.kafka.publisher import MOST_BYTES_IN_FLIGHT, OVERDUE_AFTER, Flight, Place, T
 from relay.kafka.tracking import Tracked, slowness
 from relay.kafka.transactor import Shared, Transactor
 from relay.trouble import Kind, Trouble
 
-# If a relay dies and none takes over, consumers wait for its open transaction this long, and for the broker's next
-# look at it. Only where Kafka is too slow for that is it doubled, and only for a while.
-SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 5, 160
-_DOUBLED_FOR = 60
 _MOST_TRANSACTORS = 4  # in each of the two pools
 _WAIT_BEFORE_GROWING = 1
+_MOST_STUCK_ON_A_TOPIC = 2  # ids; then the whole topic waits, and leaves the other ids to other topics
+_NEVER_OVER = Failure(Cause.no_answer, f"a transaction was not over in {timeouts.LONGEST} s")
 
 
 class _Pool(Generic[T]):
@@ -29,6 +28,7 @@ class _Pool(Generic[T]):
 
     def __init__(self, shared: Shared[T]) -> None:
         self._shared = shared
+        self.timeout = timeouts.Timeout()
         self.waiting: deque[Job[T]] = deque()
         self.transactors: list[Transactor[T]] = []
 
@@ -45,7 +45,7 @@ class _Pool(Generic[T]):
                 job = self.waiting.popleft()
                 job.failure, job.is_done = refusal or failures[-1], True
         elif not self.transactors or self._is_stuck():
-            self.transactors.append(Transactor(self._shared))
+            self.transactors.append(Transactor(self._shared, self.timeout))
 
     def _is_stuck(self) -> bool:
         if len(self.transactors) == _MOST_TRANSACTORS or any(each.is_getting_ready for each in self.transactors):
@@ -59,8 +59,7 @@ class TransactionalPublisher(Generic[T]):
         self._shared = shared
         self._healthy, self._apart = _Pool(shared), _Pool(shared)
         self._jobs: list[Job[T]] = []  # oldest first
-        self._doubted: set[tuple[str, int]] = set()  # in a failed transaction, and perhaps its cause
-        self._slow_at = 0.0
+        self._doubted: set[Place] = set()  # in a failed transaction, and perhaps its cause
 
     @property
     def flights(self) -> list[Flight[T]]:
@@ -90,15 +89,16 @@ class TransactionalPublisher(Generic[T]):
     def send(self, flights: Iterable[Flight[T]]) -> None:
         now, healthy = time.monotonic(), []
         doubted: dict[str, list[Tracked[T]]] = {}
-        sick = {place: why for each in self._transactors() if each.failure for place, why in each.sick_places.items()}
+        stuck = [each.sick_places for each in self._transactors() if each.failure and each.sick_places]
         for flight in flights:
             tracked, place = Tracked.of(flight, now, self._shared.topics), (flight.topic, flight.partition)
-            if place in sick:  # another try would only get another id stuck
-                self._jobs.append(Job([tracked], is_apart=True, failure=sick[place], is_done=True))
+            stuck_here = [sick for sick in stuck if any(topic == flight.topic for topic, _ in sick)]
+            if failure := _certain_failure(place, stuck_here):
+                self._jobs.append(Job([tracked], is_apart=True, failure=failure, is_done=True))
                 self._shared.on_news()
             elif flight.is_suspect:
                 self._add(Job([tracked], is_apart=True))
-            elif place in self._doubted:
+            elif stuck_here or place in self._doubted:
                 doubted.setdefault(flight.topic, []).append(tracked)
             else:
                 healthy.append(tracked)
@@ -120,8 +120,9 @@ class TransactionalPublisher(Generic[T]):
         for job in done:
             self._adapt_timeout(job)
             self._judge(job)
-        if not self._jobs and time.monotonic() > self._slow_at + _DOUBLED_FOR:
-            self._shared.timeout = SHORTEST_TIMEOUT
+        for pool in (self._healthy, self._apart):
+            if not any(self._pool_of(job) is pool for job in self._jobs):
+                pool.timeout.shorten_if_calm()
         return [tracked.flight for job in done for tracked in job.tracked]
 
     def overdue(self) -> list[Flight[T]]:
@@ -146,20 +147,20 @@ class TransactionalPublisher(Generic[T]):
 
     def _add(self, job: Job[T]) -> None:
         self._jobs.append(job)
-        (self._apart if job.is_apart else self._healthy).waiting.append(job)
+        self._pool_of(job).waiting.append(job)
+
+    def _pool_of(self, job: Job[T]) -> _Pool[T]:
+        return self._apart if job.is_apart else self._healthy
 
     def _dispatch(self) -> None:
         self._healthy.dispatch()
         self._apart.dispatch()
 
     def _adapt_timeout(self, job: Job[T]) -> None:
-        if job.was_too_slow and self._shared.timeout < _LONGEST_TIMEOUT:
-            self._shared.timeout *= 2
-            job.failure = None
-        elif job.was_too_slow:
-            job.failure = Failure(Cause.no_answer, f"a transaction was not over in {_LONGEST_TIMEOUT} s")
-        if job.was_too_slow or time.monotonic() > job.sent_at + SHORTEST_TIMEOUT / 2:
-            self._slow_at = time.monotonic()
+        timeout = self._pool_of(job).timeout
+        timeout.note(took=time.monotonic() - job.sent_at)
+        if job.was_too_slow:
+            job.failure = None if timeout.lengthen() else _NEVER_OVER
 
     def _judge(self, job: Job[T]) -> None:
         flights = [tracked.flight for tracked in job.tracked]
@@ -169,10 +170,18 @@ class TransactionalPublisher(Generic[T]):
                 flight.pending = job.committed
             return
         # Among healthy traffic, a failure of the whole transaction is blamed on nobody until it has failed apart too.
-        is_certain = job.is_apart or (job.failure and job.failure.cause is Cause.no_transactions)
+        is_refused = job.failure is not None and job.failure.cause is Cause.no_transactions
+        is_theirs = (job.is_apart or is_refused) and not job.is_cancelled
         for flight in flights:
-            flight.failure = (
-                flight.failure or (job.failure if is_certain and not job.is_cancelled else None) or TAKEN_BACK
-            )
+            if not flight.failure:
+                flight.failure = job.failure if job.failure and is_theirs else TAKEN_BACK
         if job.unanswered or job.failure:
             self._doubted |= {(each.flight.topic, each.flight.partition) for each in job.unanswered or job.tracked}
+
+
+def _certain_failure(place: Place, stuck_on_its_topic: Sequence[Mapping[Place, Failure]]) -> Failure | None:
+    """A transaction cannot end while one of its partitions is sick, so another try would only get another id stuck."""
+    failures = {sick: why for each in stuck_on_its_topic for sick, why in each.items() if sick[0] == place[0]}
+    if place not in failures and len(stuck_on_its_topic) >= _MOST_STUCK_ON_A_TOPIC:
+        return next(iter(failures.values()))
+    return failures.get(place)

@@ -14,10 +14,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Generic
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaException
 
 from relay.errors import SecretError
 from relay.failure import Cause, Failure
@@ -25,7 +26,8 @@ from relay.kafka import errors, settings
 from relay.kafka.filling import Filling, Job
 from relay.kafka.ledger import Identity, Ledger, Marker
 from relay.kafka.producer import Throttle
-from relay.kafka.publisher import OVERDUE_AFTER, Pending, T
+from relay.kafka.publisher import OVERDUE_AFTER, Pending, Place, T
+from relay.kafka.timeouts import Timeout
 from relay.kafka.topics import Topics
 from relay.kafka.transaction import TransactionalProducer, has_committed
 
@@ -33,6 +35,7 @@ FENCE_TIMEOUT = 2.5
 _RETRY_AFTER = 0.25
 _SERVE_EVERY = 0.5
 _TRIES_BEFORE_GUESSING = 2
+_TRIES_FOR_A_PRODUCER = 4  # after a timeout it goes on from where it was, which a slow start needs
 # Being fenced this often in a minute means that a copy of the database uses the same id.
 _FENCES_TO_MOVE, _FENCES_WITHIN = 3, 60
 # Far above any real offset, so that no monitor takes the group for a consumer that lags.
@@ -49,14 +52,14 @@ class Shared(Generic[T]):
     throttle: Throttle
     may_send: Callable[[], bool]
     on_news: Callable[[], None]
-    timeout: float  # of a transaction
     has_worked: bool = False  # some transactor has got ready
     error: Exception | None = None  # what has ended a thread
 
 
 class Transactor(Generic[T]):
-    def __init__(self, shared: Shared[T]) -> None:
+    def __init__(self, shared: Shared[T], timeout: Timeout) -> None:
         self._shared = shared
+        self._timeout = timeout
         self._identity: Identity | None = None
         self._producer: TransactionalProducer | None = None
         self._is_fenced = False  # the producer has its epoch
@@ -67,7 +70,7 @@ class Transactor(Generic[T]):
         self._closed = threading.Event()
         self.job: Job[T] | None = None
         self.failure: Failure | None = None  # why it could not get ready
-        self.sick_places: dict[tuple[str, int], Failure] = {}  # its last transaction cannot end before they recover
+        self.sick_places: dict[Place, Failure] = {}  # its last transaction cannot end before they recover
         self.is_in_doubt = False
         threading.Thread(target=self._run, name="transactor", daemon=True).start()
 
@@ -112,13 +115,13 @@ class Transactor(Generic[T]):
         try:
             if self._producer and self._is_fenced:
                 self._producer.serve()
-                if self._producer.timeout == shared.timeout:
+                if self._producer.timeout == self._timeout.seconds:
                     return True
                 self._drop_producer()
             if not (shared.may_send() and (identity := self._claim())):
                 return False
             self._producer = self._producer or TransactionalProducer(
-                shared.properties, identity.transactional_id, shared.timeout, shared.throttle
+                shared.properties, identity.transactional_id, self._timeout.seconds, shared.throttle
             )
             self._producer.fence(FENCE_TIMEOUT)
             self._is_fenced, self._failed_fences, self.failure, self.sick_places = True, 0, None, {}
@@ -126,7 +129,8 @@ class Transactor(Generic[T]):
         except (KafkaException, SecretError) as error:
             self._failed_fences += 1
             self.failure = self._explain(error)
-            if not (_is_timeout(error) and self._failed_fences % 4):  # a slow start may go on, but not for ever
+            is_out_of_tries = self._failed_fences % _TRIES_FOR_A_PRODUCER == 0
+            if is_out_of_tries or not errors.is_timeout(error):
                 self._drop_producer()
         shared.on_news()
         return self._is_fenced
@@ -142,10 +146,13 @@ class Transactor(Generic[T]):
         shared = self._shared
         if refusal := errors.refusal(error.args[0], settings.id_prefix(shared.properties)):
             return refusal
+        if self.sick_places:
+            why = next(iter(self.sick_places.values())).error
+            return Failure(Cause.no_answer, f"an earlier transaction cannot be ended: {why}")
         is_suspicious = self._failed_fences >= _TRIES_BEFORE_GUESSING and not (
             shared.has_worked or shared.topics.outage
         )
-        if is_suspicious and _is_timeout(error) and (guess := errors.too_few_brokers(shared.topics.brokers)):
+        if is_suspicious and errors.is_timeout(error) and (guess := errors.too_few_brokers(shared.topics.brokers)):
             return guess
         said = (self._producer and self._producer.last_error) or errors.describe(error)
         return Failure(Cause.no_answer, f"a transaction cannot be begun: {said}")
@@ -157,27 +164,29 @@ class Transactor(Generic[T]):
         if job.is_cancelled or not (self._get_ready() and self._producer and self._identity):
             return
         transactional_id, group = self._identity
-        marker = Marker(group, job.tracked[0].flight.topic, next(self._tokens))
-        if not shared.ledger.write_pending(transactional_id, marker, [each.flight.tag for each in job.tracked]):
-            job.is_cancelled = True
-            return
-        pending = Pending(transactional_id, marker.token)
-        if self._transact(job, self._producer, marker):
+        marker = Marker(group, job.topics, next(self._tokens))
+        pending, tags = Pending(transactional_id, marker.token), [each.flight.tag for each in job.tracked]
+        write_pending = partial(shared.ledger.write_pending, transactional_id, marker, tags)
+        if self._transact(job, self._producer, marker, write_pending):
             job.committed = pending
         else:
             shared.ledger.drop_pending(pending)
         if job.was_fenced:
             self._fenced_at.append(time.monotonic())
 
-    def _transact(self, job: Job[T], producer: TransactionalProducer, marker: Marker) -> bool:
+    def _transact(
+        self, job: Job[T], producer: TransactionalProducer, marker: Marker, write_pending: Callable[[], bool]
+    ) -> bool:
         """Returns whether it is committed."""
         shared = self._shared
         patience = settings.request_timeout(shared.properties) if job.is_apart else OVERDUE_AFTER
         prefix = settings.id_prefix(shared.properties)
         filling = Filling(job, producer, shared.topics, shared.throttle, shared.may_send, prefix, patience)
-        if not filling.run(marker):
+        if not filling.run(marker, write_pending):
             failures = [(each.flight, each.flight.failure) for each in job.tracked if each.flight.failure]
             self.sick_places = {(of.topic, of.partition): why for of, why in failures if why.fault == "partition"}
+            for topic, _ in self.sick_places:
+                shared.topics.get(topic, fresh_for=0)
             self._drop_producer()
             self._get_ready()  # ends the open transaction, which consumers wait for
             return False
@@ -210,7 +219,3 @@ class Transactor(Generic[T]):
         producer, self._producer, self._is_fenced = self._producer, None, False
         if producer:
             producer.close()
-
-
-def _is_timeout(error: Exception) -> bool:
-    return isinstance(error.args[0], KafkaError) and error.args[0].retriable()

@@ -8,30 +8,31 @@ from relay.store.queries import Caller
 from relay.store.recording import Receipt, receipt_columns
 
 
-class Claimed(NamedTuple):
-    transactional_id: str
-    group: str
-
-
 class InDoubt(NamedTuple):
     transactional_id: str
     cluster: str
     group: str
-    topic: str
+    topics: list[str]
     token: int
 
 
-def claim_id(caller: Caller, me: UUID, cluster: str, prefix: str, instead_of: str | None) -> Claimed | None:
-    """None if the relay is no longer a member."""
+def claim_id(caller: Caller, me: UUID, cluster: str, prefix: str, instead_of: str | None) -> tuple[str, str] | None:
+    """The id and its group. None if the relay is no longer a member."""
     rows = caller.call("claim_transactional_id", me=me, claim=uuid4(), cluster=cluster, prefix=prefix, old=instead_of)
-    return Claimed(*rows[0]) if rows else None
+    return rows[0] if rows else None
 
 
 def write_pending(
-    caller: Caller, me: UUID, transactional_id: str, group: str, topic: str, token: int, receipts: Sequence[Receipt]
+    caller: Caller,
+    me: UUID,
+    transactional_id: str,
+    group: str,
+    topics: list[str],
+    token: int,
+    receipts: Sequence[Receipt],
 ) -> bool:
     """False if the relay is no longer a member."""
-    marker = {"id": transactional_id, "group": group, "topic": topic, "token": token}
+    marker = {"id": transactional_id, "group": group, "topics": topics, "token": token}
     return bool(caller.call("write_pending", me=me, **marker, **receipt_columns(receipts)))
 
 

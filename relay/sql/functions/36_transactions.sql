@@ -35,17 +35,18 @@ BEGIN
          WHERE t.cluster = cluster AND t.place = relay.place() AND starts_with(t.id, prefix) AND NOT relay.is_member(t.relay)
            AND NOT EXISTS (SELECT FROM relay.pending_receipts p WHERE p.transactional_id = t.id)
            AND t.claim = (SELECT s.claim FROM relay.transactional_ids s WHERE s.id = t.id)  -- not just taken by another
-         ORDER BY t.id LIMIT 1 FOR UPDATE OF t SKIP LOCKED),
+         ORDER BY t.claimed_at DESC LIMIT 1 FOR UPDATE OF t SKIP LOCKED),
         prefix || left(md5(gen_random_uuid()::text), 16));
-    INSERT INTO relay.transactional_ids VALUES (transactional_id, cluster, relay.place(), me, claim, now())
-    ON CONFLICT (id) DO UPDATE SET relay = me, claim = excluded.claim, claimed_at = excluded.claimed_at;
+    INSERT INTO relay.transactional_ids VALUES (transactional_id, cluster, relay.place(), me, claim, now(), 0)
+    ON CONFLICT (id) DO UPDATE SET relay = me, claim = excluded.claim, claimed_at = excluded.claimed_at, dropped_token = 0
+    WHERE transactional_ids.claim <> excluded.claim;
     marker_group := format('%s.%s', transactional_id, left(md5(extract(epoch FROM pg_postmaster_start_time())::text), 6));
     RETURN NEXT;
 END $$;
 
 -- Commits only once it is on disk, and on a synchronous standby. No row if the id is no longer this member's.
 CREATE OR REPLACE FUNCTION relay.write_pending(
-    me uuid, id text, marker_group text, marker_topic text, token bigint,
+    me uuid, id text, marker_group text, marker_topics text[], token bigint,
     queues text[], seqs int8multirange[], counts integer[], keep_seconds float8[]
 ) RETURNS SETOF boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
@@ -54,16 +55,19 @@ BEGIN
         -- A repeat writes again, so that it too waits for the disk.
         RETURN QUERY
         INSERT INTO relay.pending_receipts
-        SELECT t.id, token, marker_group, marker_topic, now(), queues, seqs, counts, keep_seconds
-        FROM relay.transactional_ids t WHERE t.id = id AND t.relay = me
+        SELECT t.id, token, marker_group, marker_topics, now(), queues, seqs, counts, keep_seconds
+        FROM relay.transactional_ids t WHERE t.id = id AND t.relay = me AND t.dropped_token < token FOR SHARE
         ON CONFLICT ON CONSTRAINT pending_receipts_pkey DO UPDATE SET written_at = excluded.written_at
         RETURNING true;
     END IF;
 END $$;
 
+-- It also keeps a write that the network delivers late from bringing the receipt back, to pass for committed.
 CREATE OR REPLACE FUNCTION relay.drop_pending(me uuid, id text, token bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF relay.begin_as_member(me) THEN
+        UPDATE relay.transactional_ids t SET dropped_token = greatest(dropped_token, drop_pending.token)
+        WHERE t.id = drop_pending.id AND t.relay = me;
         DELETE FROM relay.pending_receipts p WHERE p.transactional_id = id AND p.token = drop_pending.token;
     END IF;
 END $$;
@@ -76,12 +80,12 @@ SELECT t.cluster, p.* FROM (
 
 -- The last transaction of each id that keeps one of these queues waiting.
 CREATE OR REPLACE FUNCTION relay.doubts(queues text[])
-RETURNS TABLE (transactional_id text, cluster text, marker_group text, marker_topic text, token bigint)
+RETURNS TABLE (transactional_id text, cluster text, marker_group text, marker_topics text[], token bigint)
 LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_column
 BEGIN
     RETURN QUERY
-    SELECT DISTINCT ON (transactional_id) transactional_id, cluster, marker_group, marker_topic, token FROM relay.in_doubt
+    SELECT DISTINCT ON (transactional_id) transactional_id, cluster, marker_group, marker_topics, token FROM relay.in_doubt
     WHERE transactional_id IN (SELECT d.transactional_id FROM relay.in_doubt d, unnest(d.queues) q
                                WHERE q IN (SELECT unnest(doubts.queues)))
     ORDER BY transactional_id, token DESC;

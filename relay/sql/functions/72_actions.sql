@@ -249,6 +249,15 @@ BEGIN
     ELSIF action = 'move' OR target IS NOT NULL THEN
         PERFORM relay.check_queue_name(target);
     END IF;
+    -- Under another number or in another state, a message would miss its receipt and be published twice.
+    IF action IN ('discard', 'move') AND EXISTS (
+        SELECT FROM relay.pending_receipts p JOIN relay.transactional_ids t ON t.id = p.transactional_id, unnest(p.queues) q
+        WHERE relay.matches(q, coalesce(given ->> 'queue', '*'))
+          AND NOT EXISTS (SELECT FROM relay.relays r WHERE r.id = t.relay AND r.expires_at > statement_timestamp())
+    ) THEN
+        PERFORM relay.refuse('a relay has gone in the middle of a Kafka transaction, which may have delivered these messages',
+                             'Start a relay, which finds out, or select another queue.');
+    END IF;
     IF sends_again AND NOT dry_run THEN
         PERFORM relay.mend_numbering();  -- it draws numbers
     END IF;
@@ -259,7 +268,9 @@ BEGIN
     IF action IN ('replay', 'purge') AND coalesce(state, 'delivered') = 'delivered' THEN
         parts := parts || '{receipts,history}'::text[];
     END IF;
-    IF guards_newest THEN
+    IF action = 'purge' AND 'history' = ANY (parts) AND NOT dry_run THEN
+        PERFORM relay.note_outdated(selection, condition);
+    ELSIF guards_newest THEN
         superseded := relay.superseded(action, condition, target);
         parts := parts || CASE WHEN dry_run THEN '{}' ELSE '{newest}' END::text[];
     END IF;
@@ -282,6 +293,7 @@ DECLARE
     beginning CONSTANT jsonb := '["", "dead", 0]';
     place jsonb := progress -> 'place';  -- within the first of the parts
     met boolean;
+    is_unsure boolean;
     again boolean := progress -> 'again';
 BEGIN
     IF progress -> 'parts' IS NULL THEN
@@ -312,13 +324,13 @@ BEGIN
         SELECT * INTO place, count
         FROM relay.act_on_delivered(action, condition, target, dry_run, selection, coalesce(place, '["", 0, []]'));
     WHEN 'newest' THEN
-        place := relay.act_on_newest((progress -> 'first_seq')::bigint, started, place);
+        SELECT * INTO place, is_unsure FROM relay.act_on_newest((progress -> 'first_seq')::bigint, started, place);
     ELSE
         progress := NULL;
         RETURN;
     END CASE;
-    -- A last call with no part left returns null. Until then the caller can read `left_alone`.
+    -- A last call with no part left returns null. Until then the caller can read `left_alone` and `is_unsure`.
     progress := jsonb_strip_nulls(progress || jsonb_build_object(
-        'place', place, 'again', again,
+        'place', place, 'again', again, 'is_unsure', is_unsure,
         'parts', CASE WHEN place IS NULL THEN (progress -> 'parts') - 0 ELSE progress -> 'parts' END));
 END $$;

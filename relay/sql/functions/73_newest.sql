@@ -1,8 +1,8 @@
 -- A compacted topic keeps a key's last record, so an action that sends older messages again must not let one come last.
 
--- Every message of the compacted queues that has gone or is on its way, with its version.
+-- Every message of the compacted topics that has gone or is on its way, with its version. Queues can share a topic.
 CREATE OR REPLACE VIEW relay.compacted_messages AS
-SELECT m.* FROM relay.destinations d, LATERAL (
+SELECT d.topic, m.* FROM relay.destinations d, LATERAL (
     SELECT queue, key, seq, coalesce(version, seq) AS version, id, payload, payload_bytes, tombstone, headers,
            'infinity'::timestamptz AS delivered_at, seq AS last_seq
     FROM relay.outbox WHERE queue = d.queue AND stage = 'push'
@@ -11,8 +11,33 @@ SELECT m.* FROM relay.destinations d, LATERAL (
     FROM relay.archived WHERE queue = d.queue
 ) m WHERE d.is_compacted AND m.key IS NOT NULL;
 
+-- A purge is about to remove the delivered messages that meet the condition. This notes the older ones of their keys
+-- that it leaves, which would otherwise pass for the newest. It keeps numbers, not keys. It reads the topics' history.
+CREATE OR REPLACE FUNCTION relay.note_outdated(selection jsonb, condition text) RETURNS void
+LANGUAGE plpgsql SET work_mem = '64MB' AS $$
+BEGIN
+    EXECUTE format($query$
+        WITH purged AS MATERIALIZED (
+            SELECT d.topic, m.key, max(coalesce(m.version, m.seq)) AS version FROM relay.destinations d, LATERAL (
+                SELECT key, seq, version FROM relay.archived m WHERE queue = d.queue AND %1$s
+                UNION ALL SELECT key, seq, version FROM relay.receipted m WHERE queue = d.queue AND %1$s) m
+            WHERE d.is_compacted AND relay.matches(d.queue, $1) GROUP BY d.topic, m.key
+        ), kept AS (
+            SELECT d.topic, m.key, coalesce(m.version, m.seq) AS version FROM relay.destinations d, LATERAL (
+                SELECT key, seq, version FROM relay.archived m WHERE queue = d.queue AND (%1$s) IS NOT TRUE
+                UNION ALL SELECT key, seq, version FROM relay.receipted m WHERE queue = d.queue AND (%1$s) IS NOT TRUE) m
+            WHERE d.topic IN (SELECT topic FROM purged)
+            UNION ALL
+            SELECT NULL, key, coalesce(version, seq) FROM relay.undelivered  -- these can be moved to any topic
+        )
+        INSERT INTO relay.outdated
+        SELECT p.topic, range_agg(int8range(k.version, k.version + 1)) FROM purged p JOIN kept k USING (key)
+        WHERE EXISTS (TABLE purged) AND k.version < p.version AND coalesce(k.topic, p.topic) = p.topic GROUP BY p.topic
+        $query$, condition) USING coalesce(selection ->> 'queue', '*');
+END $$;
+
 -- The numbers of the selected messages that the action must leave alone: their key has a newer message that is not
--- selected, or may have one that history no longer holds. It reads the queue's history from the oldest of them on.
+-- selected, or may have one that history no longer holds. It reads the topic's history from the oldest of them on.
 CREATE OR REPLACE FUNCTION relay.superseded(action text, condition text, target text) RETURNS int8multirange
 LANGUAGE plpgsql STABLE SET work_mem = '64MB' AS $$
 DECLARE
@@ -21,26 +46,29 @@ DECLARE
 BEGIN
     EXECUTE format($query$
         WITH chosen AS MATERIALIZED (
-            SELECT coalesce($1, queue) COLLATE "C" AS queue, key, seq, coalesce(version, seq) AS version,
+            SELECT d.topic, m.key, m.seq, coalesce(m.version, m.seq) AS version,
                    -- What was delivered after a message is kept as long as it is.
-                   $2 = 'replay' AND queue = coalesce($1, queue) AS is_in_history
-            FROM (%s) m
-            WHERE key IS NOT NULL AND coalesce($1, queue) IN (SELECT queue FROM relay.destinations WHERE is_compacted)
+                   $2 = 'replay' AND m.queue = d.queue AS is_in_history
+            FROM (%s) m JOIN relay.destinations d ON d.queue = coalesce($1, m.queue)
+            WHERE m.key IS NOT NULL AND d.is_compacted
         ), known AS (
-            SELECT queue, key, seq, version, is_in_history FROM chosen
+            SELECT topic, key, seq, version, is_in_history FROM chosen
             UNION ALL
-            SELECT queue, key, NULL, version, false FROM relay.compacted_messages
-            WHERE queue = ANY (ARRAY(SELECT DISTINCT queue FROM chosen)) AND last_seq >= (SELECT min(version) FROM chosen)
+            SELECT topic, key, NULL, version, false FROM relay.compacted_messages
+            WHERE topic = ANY (ARRAY(SELECT DISTINCT topic FROM chosen)) AND last_seq >= (SELECT min(version) FROM chosen)
         ), keys AS (
-            SELECT queue, array_agg(seq) FILTER (WHERE seq IS NOT NULL) AS seqs, max(version) AS newest,
+            SELECT topic, array_agg(seq) FILTER (WHERE seq IS NOT NULL) AS seqs, max(version) AS newest,
                    max(version) FILTER (WHERE seq IS NOT NULL) AS newest_chosen, bool_or(is_in_history) AS is_in_history
-            FROM known GROUP BY queue, key
+            FROM known GROUP BY topic, key
         ), ends AS MATERIALIZED (
-            SELECT c.queue, (SELECT max(f.last_seq) FROM relay.forgotten f WHERE f.queue IN (c.queue, '')) AS last_seq
-            FROM (SELECT DISTINCT queue FROM chosen) c
+            SELECT c.topic, (
+                SELECT max(f.last_seq) FROM relay.forgotten f
+                WHERE f.queue = '' OR f.queue IN (SELECT queue FROM relay.destinations WHERE topic = c.topic)) AS last_seq
+            FROM (SELECT DISTINCT topic FROM chosen) c
         )
-        SELECT range_agg(int8range(seq, seq + 1)) FROM keys JOIN ends USING (queue), unnest(seqs) seq
+        SELECT range_agg(int8range(seq, seq + 1)) FROM keys JOIN ends USING (topic), unnest(seqs) seq
         WHERE newest > newest_chosen OR NOT is_in_history AND newest_chosen < ends.last_seq
+           OR EXISTS (SELECT FROM relay.outdated o WHERE o.topic = keys.topic AND o.versions @> newest_chosen)
         $query$,
         CASE action
             WHEN 'retry' THEN format(selected, 'relay.waiting', condition, 'stage = ''dead''')
@@ -60,41 +88,49 @@ DECLARE
     sent bigint;
 BEGIN
     WITH recent AS MATERIALIZED (
-        SELECT queue, key, seq, version, seq BETWEEN first AND last AND seq <> version AS is_put_back
+        SELECT topic, queue, key, seq, version, seq BETWEEN first AND last AND seq <> version AS is_put_back
         FROM relay.compacted_messages WHERE delivered_at >= started
-    ), keys AS (
-        SELECT queue, key, (max(ARRAY[version, seq]))[2] AS newest, max(seq) FILTER (WHERE is_put_back) AS last_put_back
-        FROM recent GROUP BY queue, key
+    ), newest AS (
+        SELECT DISTINCT ON (topic, key) topic, key, seq FROM recent ORDER BY topic, key, version DESC, seq DESC
+    ), last_put_back AS (
+        SELECT DISTINCT ON (topic, key) topic, key, seq, queue FROM recent WHERE is_put_back ORDER BY topic, key, seq DESC
     ), overtaken AS MATERIALIZED (
-        SELECT queue, newest FROM keys WHERE newest <> last_put_back AND newest <= last
+        SELECT n.seq, p.queue FROM newest n JOIN last_put_back p USING (topic, key) WHERE n.seq <> p.seq AND n.seq <= last
     )
     INSERT INTO relay.outbox (queue, id, key, payload, payload_bytes, tombstone, headers, version)
-    SELECT queue, id, key, payload, payload_bytes, tombstone, relay.as_replayed(headers, queue), version
-    FROM relay.compacted_messages
-    WHERE EXISTS (TABLE overtaken) AND delivered_at >= started AND ((queue, seq) IN (TABLE overtaken)) IS TRUE
+    SELECT DISTINCT ON (seq) o.queue, id, key, payload, payload_bytes, tombstone, relay.as_replayed(headers, m.queue), version
+    FROM relay.compacted_messages m JOIN overtaken o USING (seq)
+    WHERE EXISTS (TABLE overtaken) AND delivered_at >= started
     ORDER BY seq;
     GET DIAGNOSTICS sent = ROW_COUNT;
     RETURN sent;
 END $$;
 
 -- One step of act() at its end. `marks` is null at first, and again when no more is to do. A pass first waits for the
--- transactions that were open while older messages were put back, since each may bring a newer one.
-CREATE OR REPLACE FUNCTION relay.act_on_newest(first bigint, started timestamptz, INOUT marks jsonb)
+-- senders' transactions that were open while older messages were put back, since each may bring a newer one. `is_unsure` says
+-- that it could not wait for them all.
+CREATE OR REPLACE FUNCTION relay.act_on_newest(first bigint, started timestamptz, INOUT marks jsonb, OUT is_unsure boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
     longest_wait CONSTANT interval := '10 s';
     most_passes CONSTANT integer := 10;
     passes integer := coalesce((marks -> 'passes')::integer, 0);
+    is_any_open boolean := pg_snapshot_xmin(pg_current_snapshot()) < (marks ->> 'next_xid')::xid8 AND EXISTS (
+        SELECT FROM pg_locks sending LEFT JOIN pg_stat_activity a USING (pid)
+        WHERE sending.relation = 'relay.outbox'::regclass AND sending.mode = 'RowExclusiveLock'
+          AND sending.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND (sending.pid IS NULL OR age(a.backend_xid) > age((marks ->> 'next_xid')::xid8::xid)));
 BEGIN
     IF marks -> 'last_seq' IS NULL THEN
         marks := jsonb_build_object(
             'passes', passes, 'last_seq', relay.last_seq(), 'next_xid', relay.next_xid(), 'at', clock_timestamp());
-    ELSIF pg_snapshot_xmin(pg_current_snapshot()) < (marks ->> 'next_xid')::xid8
-          AND clock_timestamp() < (marks ->> 'at')::timestamptz + longest_wait THEN
+    ELSIF is_any_open AND clock_timestamp() < (marks ->> 'at')::timestamptz + longest_wait THEN
         PERFORM pg_sleep(0.05);
-    ELSIF relay.restore_newest(first, (marks -> 'last_seq')::bigint, started) > 0 AND passes < most_passes THEN
+    ELSIF relay.restore_newest(first, (marks -> 'last_seq')::bigint, started) = 0 THEN
+        SELECT NULL, is_any_open INTO marks, is_unsure;
+    ELSIF passes < most_passes THEN
         marks := jsonb_build_object('passes', passes + 1);
     ELSE
-        marks := NULL;
+        SELECT NULL, true INTO marks, is_unsure;
     END IF;
 END $$;

@@ -1,13 +1,15 @@
 -- What an erasure needs to know besides its purge. Each of these reads the queues' whole history.
 
--- The queues whose compacted topics may still hold a value for the selected key: its last message that has gone, or
--- that a purge leaves, is no tombstone.
+-- The queues whose compacted topics may still hold a value for the selected key: the last of its messages that is
+-- known to have gone, or that a purge leaves, is no tombstone. History may not reach back to its value.
 CREATE OR REPLACE FUNCTION relay.lacks_tombstone(selection jsonb) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-    SELECT queue FROM relay.compacted_messages
-    WHERE key = selection ->> 'key' AND relay.matches(queue, coalesce(selection ->> 'queue', '*'))
-    GROUP BY queue HAVING (max(seq) = max(seq) FILTER (WHERE tombstone)) IS NOT TRUE;
+    SELECT d.queue FROM relay.destinations d
+    WHERE d.is_compacted AND relay.matches(d.queue, coalesce(selection ->> 'queue', '*')) AND (
+        SELECT m.tombstone FROM relay.compacted_messages m WHERE m.topic = d.topic AND m.key = selection ->> 'key'
+        ORDER BY m.seq DESC LIMIT 1) IS NOT TRUE
+    ORDER BY d.queue;
 END $$;
 
 -- The undelivered messages of a selection, by queue. `is_moving`: a relay is there to publish them.

@@ -53,6 +53,9 @@ CREATE TABLE relay.destinations (
     is_compacted boolean
 );
 
+-- The versions of stored messages whose keys had a newer one on a compacted topic, which a purge has removed.
+CREATE TABLE relay.outdated (topic text NOT NULL, versions int8multirange NOT NULL);
+
 -- Logged, unlike relay.relays: whoever comes after a crash must know which ids to fence.
 CREATE TABLE relay.transactional_ids (
     id text COLLATE "C" PRIMARY KEY,
@@ -60,14 +63,15 @@ CREATE TABLE relay.transactional_ids (
     place text NOT NULL,  -- see relay.place()
     relay uuid,
     claim uuid NOT NULL,
-    claimed_at timestamptz NOT NULL
+    claimed_at timestamptz NOT NULL,
+    dropped_token bigint NOT NULL  -- the highest, since it was claimed
 );
--- What a Kafka transaction delivers if it is committed. It commits `token` as an offset of the marker's group and topic.
+-- What a Kafka transaction delivers if it is committed. It commits `token` as an offset of the marker's group and topics.
 CREATE TABLE relay.pending_receipts (
     transactional_id text COLLATE "C",
     token bigint,
     marker_group text NOT NULL,
-    marker_topic text NOT NULL,
+    marker_topics text[] NOT NULL,
     written_at timestamptz NOT NULL,
     queues text[] NOT NULL, seqs int8multirange[] NOT NULL, counts integer[] NOT NULL, keep_seconds float8[] NOT NULL,
     PRIMARY KEY (transactional_id, token)

@@ -67,7 +67,7 @@ SELECT * FROM relay.claim_transactional_id(%(me)s, %(claim)s, %(cluster)s, %(pre
 
 -- name: write_pending
 SELECT relay.write_pending(
-    %(me)s, %(id)s, %(group)s, %(topic)s, %(token)s,
+    %(me)s, %(id)s, %(group)s, %(topics)s::text[], %(token)s,
     %(queues)s::text[], %(seqs)s::int8multirange[], %(counts)s::integer[], %(keep_seconds)s::float8[])
 
 -- name: drop_pending
