@@ -133,9 +133,9 @@ def transactional_settings(properties: Mapping[str, str], transactional_id: str,
         "linger.ms": timeout_ms - 1,
         # A transaction's first request is often refused while the last one is being completed, which takes moments.
         # Doubling from there, a produce is given up on after about a second.
-        "retry.backoff.ms": 2,
+        "retry.backoff.ms": 1,
         "retry.backoff.max.ms": 250,
-        "retries": 10,
+        "retries": 11,
         # Once all its connections have dropped, librdkafka would forget the brokers, and wait for ever for the one
         # that it knew as the group's coordinator. Any such wait also ends when an idle connection is closed.
         "metadata.recovery.strategy": "none",

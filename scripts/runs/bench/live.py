@@ -3,11 +3,22 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 from runs.bench.drains import warm_up
 from runs.bench.latency import commits_a_second, measure_latency, pgbench, timed_insert
-from runs.bench.rig import BOTH, BOTH_MODES, TUNED, Contender, DebeziumRouter, Figures, OutboxRelay, Results, Rig
+from runs.bench.rig import (
+    BOTH,
+    BOTH_MODES,
+    EXACTLY_ONCE,
+    TUNED,
+    Contender,
+    DebeziumRouter,
+    Figures,
+    OutboxRelay,
+    Results,
+    Rig,
+)
 from stack.postgres import sql
 from stack.process import Server, wait_for
 
@@ -35,7 +46,19 @@ def latency(rate: int) -> Callable[[Rig], Results]:
             send_one(rig, contender, url, topic)
             return measure_latency(rig, contender, url, topic, rate, seconds=12 if rate < 100 else 6)
 
-    return lambda rig: compare(rig, trial, BOTH_MODES | {"Debezium, tuned": DebeziumRouter(True, linger_ms=0)})
+    def case(rig: Rig) -> Results:
+        warm_up_transactions(rig)
+        return compare(rig, trial, BOTH_MODES | {"Debezium, tuned": DebeziumRouter(True, linger_ms=0)})
+
+    return case
+
+
+@cache
+def warm_up_transactions(rig: Rig) -> None:
+    """A broker's first few thousand take three times as long, until its JVM has compiled that code."""
+    with started(rig, EXACTLY_ONCE) as (url, topic, _):
+        send_one(rig, EXACTLY_ONCE, url, topic)
+        measure_latency(rig, EXACTLY_ONCE, url, topic, 300, seconds=max(3, rig.scaled(45)))
 
 
 def compare(rig: Rig, trial: Callable[[Rig, Contender], Figures], contenders: dict[str, Contender]) -> Results:
