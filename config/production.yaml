@@ -9,13 +9,14 @@ kafka:
   bootstrap.servers: kafka-1.internal:9093,kafka-2.internal:9093
   security.protocol: SASL_SSL
   sasl.mechanism: SCRAM-SHA-512
-  sasl.username: outbox-relay  # needs only Write and Describe on its topics
+  sasl.username: outbox-relay  # docs/exactly-once.md lists the rights that it needs
   sasl.password.file: ${SECRETS:-/run/secrets}/kafka-password
   compression.type: lz4
 
 routes:
   - queue: payments
     topic: billing.payments   # default: the queue's name
+    delivery: exactly-once    # default: only if the topic is compacted, and otherwise at-least-once
     id_header: message-id     # default: id, which Spring reserves
     keep_delivered: 30d       # default: 24h; 0s keeps no history
 
