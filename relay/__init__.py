@@ -4,16 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from relay.client.sending import acancel, asend, asend_many, cancel, send, send_many
-from relay.errors import ConfigError, LeaseLostError, MessageError, RelayError, SchemaError, TransactionError
+from relay.errors import (
+    ConfigError,
+    HandlerTimeoutError,
+    LeaseLostError,
+    MessageError,
+    RelayError,
+    SchemaError,
+    TransactionError,
+)
 from relay.message import Message, Outgoing
 
 if TYPE_CHECKING:
-    from relay.receivers.inbox import Inbox, InboxMessage
+    from relay.receivers.inbox import Inbox
     from relay.receivers.leases import LeasedMessage
+    from relay.receivers.records import InboxMessage
     from relay.receivers.worker import Worker
 
 __all__ = [
     "ConfigError",
+    "HandlerTimeoutError",
     "Inbox",
     "InboxMessage",
     "LeaseLostError",
@@ -34,7 +44,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so an application that only sends imports no driver that it did not choose.
-_LAZY = {"Inbox": "inbox", "InboxMessage": "inbox", "LeasedMessage": "leases", "Worker": "worker"}
+_LAZY = {"Inbox": "inbox", "InboxMessage": "records", "LeasedMessage": "leases", "Worker": "worker"}
 
 if not TYPE_CHECKING:
 

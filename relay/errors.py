@@ -27,3 +27,7 @@ class MessageError(RelayError, ValueError):
 
 class LeaseLostError(RelayError):
     """The message was acked already, or has gone to another receiver."""
+
+
+class HandlerTimeoutError(RelayError):
+    """A handler took longer than its timeout. It is not raised in the handler, but is what its message fails with."""

@@ -1,20 +1,21 @@
 """Helpers for your own tests, on a real database that has the relay schema."""
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
-from relay.client.adapters import execute
+from relay.client.adapters import Anytime, Rows, execute
 from relay.client.encoding import key_text, to_json
 from relay.message import NO_PAYLOAD, Key, Message
 from relay.store import schema
-from relay.store.queries import query
+from relay.store.queries import Caller, query
 
 if TYPE_CHECKING:
     from relay.receivers.worker import Worker
 
 
 def sent(conn: Any, queue: str | None = None) -> list[Message]:
-    """Every message that the connection's transaction can see, delivered or not, in the order sent."""
-    return [Message.from_row(*row) for row in execute(conn, query("sent"), {"queue": queue})]
+    """Every message that the connection can see, delivered or not, in the order sent."""
+    return [Message.from_row(*row) for row in execute(conn, Anytime(query("sent")), {"queue": queue})]
 
 
 def assert_sent(conn: Any, queue: str, payload: Any = NO_PAYLOAD, *, key: Key | None = None, count: int = 1) -> None:
@@ -50,21 +51,45 @@ def drain(worker: "Worker", *, scheduled: bool = False) -> int:
     A handler's exception is raised here, after its message has been given back. With `scheduled`, messages that
     wait for a later time are made due first.
     """
-    queues, handled, before = worker.queues, 0, -1
-    try:
-        schema.require(queues.database)  # a running worker would wait for it
-        for queue, runner in queues.runners.items() if scheduled else ():
-            with queues.database.transaction(runner.is_async) as transaction:
-                for (seq,) in transaction.query("scheduled", queue=queue):
-                    transaction.query("make_due", queue=queue, seq=seq)
-        while handled > before:
-            before = handled
-            for queue, runner in queues.runners.items():
-                runner.batch_size = 1
-                for batch in queues.receive(queue, 1):
-                    for error in queues.work(queue, batch):
-                        raise error
-                    handled += 1
-    finally:
-        queues.database.close()
-    return handled
+    return worker._drain(before=_make_due if scheduled else lambda *_: None)
+
+
+def _make_due(caller: Caller, queue: str) -> None:
+    caller.call("make_due", queue=queue)
+
+
+@dataclass
+class Outbox:
+    """What the `outbox` fixture gives: the functions above, on its connection."""
+
+    conn: Any
+
+    @classmethod
+    def prepared(cls, conn: Any) -> Self:
+        """Installs the schema if it is missing or old, and empties it."""
+        outbox = cls(conn)
+        with conn.cursor() as cursor:
+            if (found := schema.installed(outbox)).version < schema.VERSION:
+                cursor.execute(schema.script(found.version))
+            cursor.execute(query("clear_for_a_test"))
+        return outbox
+
+    def call(self, name: str, /, **parameters: object) -> Rows:
+        return execute(self.conn, Anytime(query(name)), parameters)
+
+    def create_queue(self, name: str) -> None:
+        """Declares a pull queue with the default settings."""
+        self.call("create_queue", queue=name)
+
+    def sent(self, queue: str | None = None) -> list[Message]:
+        return sent(self.conn, queue)
+
+    def assert_sent(self, queue: str, payload: Any = NO_PAYLOAD, *, key: Key | None = None, count: int = 1) -> None:
+        __tracebackhide__ = True
+        assert_sent(self.conn, queue, payload, key=key, count=count)
+
+    def assert_not_sent(self, queue: str, payload: Any = NO_PAYLOAD, *, key: Key | None = None) -> None:
+        __tracebackhide__ = True
+        assert_not_sent(self.conn, queue, payload, key=key)
+
+    drain = staticmethod(drain)

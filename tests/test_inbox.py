@@ -1,6 +1,8 @@
 """first_seen, is_newer and relay.Inbox."""
 
 import json
+import sys
+import threading
 from datetime import timedelta
 
 import psycopg
@@ -8,8 +10,8 @@ import pytest
 from confluent_kafka import Producer
 
 import relay
-from helpers import in_thread, one, rows, running, states, wait_blocked, wait_drained
-from stack.process import wait_for
+from helpers import cli, in_thread, one, problems, rows, running, states, wait_blocked, wait_drained
+from stack.process import Program, wait_for
 
 
 @pytest.mark.parametrize("call", ["first_seen('s', 'id')", "is_newer('s', 'key', 5)"])
@@ -59,7 +61,7 @@ def produce(kafka, topic):
 def new_inbox(db, url, kafka, topic):
     db.execute("CREATE TABLE effects (step serial, value text)")
     quick = {"auto.commit.interval.ms": 100, "heartbeat.interval.ms": 200}
-    return lambda: relay.Inbox(url, kafka.client_settings | quick, group=topic)
+    return lambda **options: relay.Inbox(url, kafka.client_settings | quick, group=topic, **options)
 
 
 def record(tx, message):
@@ -77,7 +79,7 @@ def committed(kafka, group):
 def test_duplicates_are_skipped_and_replies_commit_with_the_effect(db, kafka, topic, produce, new_inbox):
     inbox = new_inbox()
 
-    @inbox.handler(topic, keep=timedelta(days=400))
+    @inbox.handler(topic, keep=timedelta(days=400), batch=500)
     async def handle(tx, message):
         await tx.execute("INSERT INTO effects (value) VALUES (%s)", [message.value.decode()])
         await relay.asend(tx, "replies", message.payload)
@@ -184,3 +186,114 @@ def test_rebalances_lose_nothing_even_while_a_partition_is_held(db, kafka, topic
         kafka.wait_consumed(topic, topic)
     for partition in range(3):
         assert [n for n in effects(db) if n % 3 == partition] == list(range(partition, 12_000, 3))
+
+
+def test_each_message_has_its_own_transaction_and_a_hang_holds_only_its_partition(db, kafka, topic, produce, new_inbox):
+    inbox, released = new_inbox(), threading.Event()
+    inbox.handler(topic)(lambda tx, message: (message.partition and released.wait(60), record(tx, message)))
+    produce(-1, partition=1)
+    produce(*range(300))
+    with running(inbox):
+        wait_for(lambda: committed(kafka, topic) == {0: 300})
+        released.set()
+        kafka.wait_consumed(topic, topic)
+    assert one(db, "SELECT count(DISTINCT xmin::text) FROM effects") == 301
+
+
+def test_a_stuck_partition_shows_and_its_record_can_be_set_aside(db, url, kafka, topic, produce, new_inbox):
+    db.execute("ALTER TABLE effects ADD CONSTRAINT picky CHECK (value <> '1')")
+    inbox = new_inbox()
+    inbox.handler(topic)(record)
+    produce(0, 1, 2)
+    skip = ("skip", "--group", topic, "--topic", topic, "--partition", 0, "--offset", 1)
+    assert "no inbox of the group" in cli(*skip, url=url, code=2)
+    with running(inbox):
+        wait_for(lambda: "partition_stuck" in problems(db))
+        said = cli("status", url=url, code=1, COLUMNS="400")
+        assert all(part in said for part in (f"inbox {topic}", "picky", " ".join(map(str, skip))))
+        cli(*skip, url=url)
+        kafka.wait_consumed(topic, topic)
+        assert (effects(db), states(db)) == ([0, 2], {"dead": 1})
+        assert "CheckViolation" in one(db, "SELECT traceback FROM relay.messages")
+        db.execute("ALTER TABLE effects DROP CONSTRAINT picky")
+        cli("retry", "--state", "dead", "--yes", url=url)
+        wait_drained(db)
+    assert effects(db) == [0, 2, 1]
+
+
+def test_forgotten_ids_are_handled_again_but_no_stale_version(db, url, kafka, topic, produce, new_inbox):
+    inbox = new_inbox()
+    inbox.handler(topic, version=lambda m: m.payload)(record)
+    events = [{"key": key, "value": n, "headers": {"id": n}} for key, n in ("a1", "a2", "b3")]
+    forget = ("forget", "--group", topic, "--topic", topic)
+    with running(inbox):
+        for command, expected in (
+            (forget, "Would forget 3"),
+            ((*forget, "--id", 3, "--yes"), "Forgot 1"),
+            ((*forget, "--yes"), "Forgot 3"),
+        ):
+            produce(*events)
+            kafka.wait_consumed(topic, topic)
+            assert expected in cli(*command, url=url)
+        produce(*events)
+        kafka.wait_consumed(topic, topic)
+    assert effects(db) == [1, 2, 3, 3, 2, 3]
+
+
+def test_unreadable_records_move_to_the_retry_queue(db, kafka, topic, new_inbox):
+    db.execute("SELECT relay.create_queue('later', max_attempts => 1)")
+    producer = Producer(kafka.client_settings | {"message.max.bytes": 2_000_000})
+    for given in (
+        {"value": b"0", "headers": [(b"\xff", b"1")]},
+        {"value": b"x" * 1_010_000},
+        {"value": b"0", "key": b"\xff" * 300},
+        {"value": b"7", "headers": {"id": "7"}},
+    ):
+        producer.produce(topic, partition=0, **given)
+        producer.flush()
+    inbox = new_inbox()
+    inbox.handler(topic, retry_queue="later", max_attempts=1)(record)
+    with running(inbox):
+        kafka.wait_consumed(topic, topic)
+        wait_for(lambda: states(db) == {"dead": 3})
+    assert effects(db) == [7]
+    assert "not UTF-8" in one(db, "SELECT last_error FROM relay.messages ORDER BY seq")
+
+
+@pytest.mark.parametrize("strategy", ["range", "cooperative-sticky"])
+def test_a_topic_that_is_made_again_is_read_from_its_start(strategy, db, url, kafka, topic, produce, new_inbox):
+    inbox = relay.Inbox(url, kafka.client_settings | {"partition.assignment.strategy": strategy}, group=topic)
+    inbox.handler(topic)(record)
+    produce(*range(50))
+    with running(inbox):
+        kafka.wait_consumed(topic, topic)
+        kafka.admin.delete_topics([topic])[topic].result()
+        wait_for(lambda: topic not in kafka.admin.list_topics().topics)
+        kafka.create_topic(topic)
+        producer = Producer(kafka.client_settings)
+        for number in range(50, 200):
+            producer.produce(topic, str(number), partition=0, headers={"id": str(number)})
+        producer.flush()
+        wait_for(lambda: len(effects(db)) >= 200)
+    assert sorted(effects(db)) == list(range(200))
+
+
+CRASHING = """
+import os, sys, relay
+url, bootstrap, topic = sys.argv[1:]
+inbox = relay.Inbox(url, {"bootstrap.servers": bootstrap, "group.instance.id": "only"}, group=topic)
+@inbox.handler(topic, retry_queue="later")
+def handle(tx, message):
+    if message.payload == 5:
+        os._exit(9)
+    tx.execute("INSERT INTO effects (value) VALUES (%s)", [message.payload])
+inbox.run()
+"""
+
+
+def test_a_record_that_ends_the_process_moves_to_the_retry_queue(db, url, kafka, topic, produce, new_inbox):
+    db.execute("SELECT relay.create_queue('later'); SELECT relay.pause('later')")
+    produce(*range(10))
+    with Program(sys.executable, "-c", CRASHING, url, kafka.bootstrap, topic) as program:
+        wait_for(lambda: (program.is_running or program.start()) and len(effects(db)) == 9, timeout=120)
+    assert "the process has ended 3 times" in one(db, "SELECT last_error FROM relay.messages")

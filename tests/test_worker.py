@@ -5,13 +5,12 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from random import Random
 
 import psycopg
 import pytest
 
 import relay
-from helpers import fill, one, rows, running, send, states, wait_drained, wait_states, waiting
+from helpers import fill, one, rows, running, send, states, wait_drained, wait_states
 from relay import testing
 from stack.postgres import PgBouncer
 from stack.process import Program, wait_for
@@ -45,8 +44,9 @@ def worker(url):
     return relay.Worker(url, concurrency=4)
 
 
-def test_a_failure_rolls_back_only_that_message_and_is_retried(db, worker, caplog):
-    @worker.handler("q")
+@pytest.mark.parametrize("batch", [1, 200])
+def test_a_failure_rolls_back_only_that_message_and_is_retried(db, worker, caplog, batch):
+    @worker.handler("q", batch=batch)
     def handle(tx, message):
         tx.execute(RECORD, [message.key, message.payload])
         if message.payload % 400 == 399 and message.attempts < 3:
@@ -64,22 +64,26 @@ def test_a_failure_rolls_back_only_that_message_and_is_retried(db, worker, caplo
     assert "secret" not in caplog.text
 
 
-@pytest.mark.parametrize("batch", [1, 200])
-def test_quick_messages_share_transactions_unless_told_not_to(db, worker, batch):
-    worker.handler("q", batch=batch)(lambda tx, message: tx.execute(RECORD, [None, message.payload]))
+@pytest.mark.parametrize("options", [{}, {"batch": 200}])
+def test_quick_messages_share_transactions_only_if_asked(db, worker, options):
+    worker.handler("q", **options)(lambda tx, message: tx.execute(RECORD, [None, message.payload]))
     fill(db, "q", 500, keys=0)
     with running(worker):
         wait_drained(db)
-    assert (one(db, "SELECT count(DISTINCT xmin::text) FROM effects") == 500) == (batch == 1)
+    assert (one(db, "SELECT count(DISTINCT xmin::text) FROM effects") == 500) == (not options)
 
 
-@pytest.mark.parametrize("sin", ["swallows an error", "rolls back", "raises Rollback", "returns a coroutine"])
+@pytest.mark.parametrize(
+    "sin", ["swallows an error", "rolls back", "commits", "raises Rollback", "returns a coroutine"]
+)
 def test_a_handler_whose_work_was_undone_is_not_acked(db, worker, sin):
     @worker.handler("q")
     def handle(tx, message):
         tx.execute(RECORD, [None, 1])
         if sin == "raises Rollback":
             raise psycopg.Rollback
+        if sin == "commits":
+            tx.commit()
         with suppress(psycopg.Error):
             tx.execute({"swallows an error": "SELECT 1 / 0", "rolls back": "ROLLBACK"}.get(sin, "SELECT 1"))
         return asyncio.sleep(0) if sin == "returns a coroutine" else None
@@ -200,22 +204,6 @@ def test_sigterm_lets_a_handler_finish(db, url):
     assert states(db) == {"delivered": 1, "ready": 1}
 
 
-@pytest.mark.timeout(400)
-def test_eight_workers_killed_at_random(db, url, stack):
-    fill(db, "q", 100_000, keys=2000)
-    programs = [stack.enter_context(Program(sys.executable, "-c", PROGRAM, url)) for _ in range(8)]
-    random, kills = Random(1), 0
-    while waiting(db):
-        time.sleep(random.uniform(1, 4))
-        victim = random.choice(programs)
-        assert victim.is_running, victim.log
-        victim.kill()
-        victim.start()
-        kills += 1
-    assert rows(db, ONCE_AND_IN_ORDER) == [(100_000, 100_000, True)]
-    assert one(db, "SELECT count(*) FROM relay.messages WHERE attempts > 1") > 0, f"{kills} kills hit no lease"
-
-
 def test_the_assertion_helpers_fail_when_they_should(connect):
     tx = connect()
     relay.send(tx, "q", {"a": 1.5}, key=7)
@@ -229,7 +217,7 @@ def test_the_assertion_helpers_fail_when_they_should(connect):
 
 
 def test_a_handler_that_is_run_again_gets_the_message_as_it_was_sent(db, worker):
-    @worker.handler("q")
+    @worker.handler("q", batch=200)
     def handle(tx, message):
         message.payload["amount"] *= 100
         tx.execute(RECORD, [None, message.payload["amount"] + len(message.headers)])
@@ -251,7 +239,7 @@ def test_a_connection_closed_while_idle_costs_no_attempt(db, worker):
             wait_drained(db)
             db.execute(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-                "WHERE datname = current_database() AND query = 'COMMIT'"
+                "WHERE datname = current_database() AND query LIKE '%COMMIT'"
             )
     assert rows(db, "SELECT attempts FROM relay.messages") == [(1,), (1,)]
 

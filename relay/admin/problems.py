@@ -89,10 +89,52 @@ def _old_transaction(p: Problem) -> Words:
     return Words(f"An old transaction ({_session(p)}){age} holds vacuum back.", _end_session(p))
 
 
+def _skip_command(p: Problem, topic: str) -> str:
+    record = f"--topic {quote(topic)} --partition {p['partition']} --offset {p['offset']}"
+    return f"`relay skip --group {quote(p['group'])} {record}`"
+
+
+def _slow_handler(p: Problem) -> Words:
+    is_record = "offset" in p
+    what = f"offset {p['offset']} of partition {p['partition']}" if is_record else f"message {p['id']}"
+    take_it = _skip_command(p, p["queue"]) if is_record else f"`relay take-back {p['id']}`"
+    return Words(
+        f"The handler of {p['queue']} in {p['receiver']} has run unusually long, {span(p['seconds'])}, on {what}.",
+        f"if it hangs, {take_it}, and give the handler a timeout",
+    )
+
+
+def _partition_stuck(p: Problem) -> Words:
+    record = f"offset {p['offset']}" + (f" (id {p['id']})" if p["id"] else "")
+    return Words(
+        f"The inbox {p['group']} is stuck on partition {p['partition']} of {p['topic']}: the record at {record} "
+        f"failed {count(p['attempts'], 'time')}: {p['error']}.",
+        f"mend the cause, and it goes on by itself; or set the record aside: {_skip_command(p, p['topic'])}",
+    )
+
+
 _EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
     "stuck_message": _stuck_message,
     "topic_unavailable": _outage,
     "partition_unavailable": _outage,
+    "slow_handler": _slow_handler,
+    "partition_stuck": _partition_stuck,
+    "no_connection": lambda p: Words(
+        f"The handlers in {p['receiver']} cannot begin their transactions: {p['error']}.",
+        "mend what the error names, or lower its concurrency; no attempt is counted meanwhile",
+    ),
+    "unserved": lambda p: Words(
+        f"Nobody serves the pull queue {p['queue']}: {count(p['count'])} waiting.",
+        "start a worker that has a handler for it",
+    ),
+    "bad_schedule": lambda p: Words(
+        f"The schedule {p['schedule']} sends nothing: {p['error']}.",
+        "call relay.schedule() again, or relay.unschedule()",
+    ),
+    "tick_overdue": lambda p: Words(
+        f"The tick of the schedule {p['schedule']} is {span(p['seconds'])} overdue.",
+        "start a relay or a worker, any of which sends it; or end a transaction that is changing the schedule",
+    ),
     "table_locked": _table_locked,
     "old_transaction": _old_transaction,
     "no_relay": lambda p: Words(

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psycopg
 import typer
 
-from relay.cli import actions, backfill, check, messages, run, status
+from relay.cli import actions, backfill, check, messages, receivers, run, status
 from relay.cli.options import Exit
 from relay.errors import RelayError, SchemaError
 from relay.store.errors import describe
@@ -24,12 +24,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for panel, commands in {
-    "Run": (run.migrate, check.check, run.run, backfill.backfill),
+    "Run": (run.migrate, check.check, run.run, receivers.worker, backfill.backfill),
     "See": (status.status, messages.list_, messages.show),
     "Fix": (actions.retry, actions.discard, actions.move, actions.replay, actions.purge, actions.pause, actions.resume),
+    "Fix a worker or an inbox": (receivers.take_back, receivers.skip, receivers.forget),
 }.items():
     for command in commands:
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+        app.command(command.__name__.rstrip("_").replace("_", "-"), rich_help_panel=panel)(command)
 
 
 _MISTAKES = (RelayError, psycopg.DataError, psycopg.errors.UndefinedTable)

@@ -15,6 +15,7 @@ from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
 from relay.cli.selection import ById, ByKey, ByQueue, ByState, Since, Until, select
 from relay.store import operating
 from relay.store.operating import Selection, StoredMessage
+from relay.telemetry.logs import printable
 
 
 def list_(
@@ -55,9 +56,11 @@ def show(id: Annotated[UUID, typer.Argument(metavar="ID")], config: ConfigFile =
     fields = display.table(Column(style="bold", no_wrap=True), Column(overflow="fold"))
     fields.show_header = False
     for name, value in rows[0]._asdict().items():
-        if value is not None and value is not False:
+        if value is not None and value is not False and name != "traceback":
             fields.add_row(name, plain(json.dumps(value, ensure_ascii=False) if name == "headers" else value))
     display.console().print(fields)
+    if rows[0].traceback:
+        print("", *map(printable, rows[0].traceback.split("\n")), sep="\n")
 
 
 def _for_json(message: StoredMessage) -> dict[str, Any]:

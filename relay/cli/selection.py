@@ -37,10 +37,10 @@ def select(
     since: str | None,
     until: str | None,
 ) -> Selection:
-    return Selection(id, queue, key, state, _moment(caller, since, "--since"), _moment(caller, until, "--until"))
+    return Selection(id, queue, key, state, moment(caller, since, "--since"), moment(caller, until, "--until"))
 
 
-def _moment(caller: Caller, text: str | None, option: str) -> datetime | None:
+def moment(caller: Caller, text: str | None, option: str) -> datetime | None:
     if text is None:
         return None
     with suppress(ValueError):

@@ -4,6 +4,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -13,12 +14,12 @@ from rich.table import Column
 from rich.text import Text
 
 from relay.admin.status import read_status
-from relay.admin.words import span
+from relay.admin.words import moment, span
 from relay.cli import display
 from relay.cli.display import plain
 from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
 from relay.store.membership import LANES
-from relay.store.operating import QueueStatus, RelayStatus, Status
+from relay.store.operating import QueueStatus, ReceiverStatus, RelayStatus, ScheduleStatus, Status
 from relay.store.queries import Caller
 
 _STATES = ("ready", "leased", "retrying", "blocked", "scheduled", "dead")
@@ -33,7 +34,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep it live, with graphs of rate and lag.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the queues, the relays, and each problem with its fix. Exits 1 if there is a problem."""
+    """Show queues, relays, receivers and schedules, and each problem with its fix. Exits 1 if there is a problem."""
     with database(config) as caller:
         if watch:
             _watch(caller, as_json)
@@ -53,6 +54,10 @@ def _render(report: Status) -> Iterator[RenderableType]:
         yield _queues(report["queues"]) if report["queues"] else "The outbox is empty."
         yield ""
         yield _relays(report["relays"]) if report["relays"] else "No relay is running."
+        if report["receivers"]:
+            yield from ("", _receivers(report["receivers"]))
+        if report["schedules"]:
+            yield from ("", _schedules(report["schedules"]))
     else:
         yield "The queues cannot be counted while a table is locked."
     yield ""
@@ -101,6 +106,24 @@ def _relays(relays: list[RelayStatus]) -> RenderableType:
         more = f" and {len(shares) - _MOST_SHARES:,} more queues" if shares[_MOST_SHARES:] else ""
         shown = ", ".join(shares[:_MOST_SHARES]) + more
         listing.add_row(plain(relay["name"]), plain(", ".join(relay["routes"])), plain(shown or "-"))
+    return listing
+
+
+def _receivers(receivers: list[ReceiverStatus]) -> RenderableType:
+    listing = display.table(Column("RECEIVER", overflow="fold"), "KIND", "SERVES", Column("RUNNING", justify="right"))
+    for each in receivers:
+        kind = "worker" if each["group"] is None else f"inbox {each['group']}"
+        listing.add_row(
+            plain(each["name"]), plain(kind), plain(", ".join(each["topics"] + each["queues"])), plain(each["running"])
+        )
+    return listing
+
+
+def _schedules(schedules: list[ScheduleStatus]) -> RenderableType:
+    listing = display.table(Column("SCHEDULE", overflow="fold"), "CRON", "ZONE", "QUEUE", "NEXT TICK")
+    for each in schedules:
+        tick = moment(datetime.fromisoformat(each["next_at"])) if each["next_at"] else "-"
+        listing.add_row(*map(plain, (each["name"], each["cron"], each["timezone"], each["queue"], tick)))
     return listing
 
 

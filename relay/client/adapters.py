@@ -14,8 +14,12 @@ Parameters = Mapping[str, Any]
 Rows = Sequence[Sequence[Any]]
 
 
-def _require(in_transaction: bool, fix: str) -> None:
-    if not in_transaction:
+class Anytime(str):
+    """A statement that needs no transaction of the caller's."""
+
+
+def _require(sql: str, in_transaction: bool, fix: str) -> None:
+    if not (in_transaction or isinstance(sql, Anytime)):
         raise TransactionError(
             f"the connection is in autocommit mode and not in a transaction, so this would not commit together "
             f"with your own writes: {fix}"
@@ -33,12 +37,14 @@ def _tuples(_cursor: Any) -> type[tuple[Any, ...]]:
 
 
 def _psycopg(connection: Any, sql: str, parameters: Parameters) -> Rows:
-    _require(not connection.autocommit or connection.pgconn.transaction_status, "use `with conn.transaction():`")
+    _require(sql, not connection.autocommit or connection.pgconn.transaction_status, "use `with conn.transaction():`")
     return _fetch(connection.cursor(row_factory=_tuples), sql, parameters)
 
 
 async def _psycopg_async(connection: Any, sql: str, parameters: Parameters) -> Rows:
-    _require(not connection.autocommit or connection.pgconn.transaction_status, "use `async with conn.transaction():`")
+    _require(
+        sql, not connection.autocommit or connection.pgconn.transaction_status, "use `async with conn.transaction():`"
+    )
     async with connection.cursor(row_factory=_tuples) as cursor:
         await cursor.execute(sql, parameters)
         return await cursor.fetchall() if sql.startswith("SELECT") else ()
@@ -47,19 +53,19 @@ async def _psycopg_async(connection: Any, sql: str, parameters: Parameters) -> R
 def _psycopg2(connection: Any, sql: str, parameters: Parameters) -> Rows:
     from psycopg2.extensions import cursor
 
-    _require(not connection.autocommit or connection.get_transaction_status(), "set conn.autocommit = False")
+    _require(sql, not connection.autocommit or connection.get_transaction_status(), "set conn.autocommit = False")
     return _fetch(connection.cursor(cursor_factory=cursor), sql, parameters)
 
 
 async def _asyncpg(connection: Any, sql: str, parameters: Parameters) -> Rows:
-    _require(connection.is_in_transaction(), "use `async with conn.transaction():`")
+    _require(sql, connection.is_in_transaction(), "use `async with conn.transaction():`")
     text, names = numbered(sql)
     return await connection.fetch(text, *[parameters[name] for name in names])  # type: ignore[no-any-return]
 
 
 def _django(connection: Any, sql: str, parameters: Parameters) -> Rows:
     # The driver cannot be asked: Django opens its transaction only with the first statement.
-    _require(connection.in_atomic_block or not connection.get_autocommit(), "use `with transaction.atomic():`")
+    _require(sql, connection.in_atomic_block or not connection.get_autocommit(), "use `with transaction.atomic():`")
     return _fetch(connection.cursor(), sql, parameters)
 
 
@@ -73,7 +79,7 @@ def _clause(sql: str) -> Any:
 def _sqlalchemy(connection: Any, sql: str, parameters: Parameters) -> Rows:
     # Through SQLAlchemy, not the driver under it: with asyncpg, its transaction begins at its own first statement.
     autocommits = getattr(connection.connection.dbapi_connection, "autocommit", False)
-    _require(not autocommits, "use an engine without isolation_level='AUTOCOMMIT'")
+    _require(sql, not autocommits, "use an engine without isolation_level='AUTOCOMMIT'")
     result = connection.execute(_clause(sql), parameters)
     return result.all() if result.returns_rows else ()
 

@@ -61,7 +61,7 @@ def topic_problem(name: str) -> str | None:
     return f"{name!r} is not a legal topic name: Kafka allows 1 to 249 letters, digits, dots, dashes and underscores"
 
 
-def _address(text: object) -> tuple[str, int]:
+def address(text: object) -> tuple[str, int]:
     host, _, port = str(text).rpartition(":")
     if not (host and port.isdecimal() and int(port) < 65536):
         raise ValueError(f"{text!r} is not an address: write host:port, such as 127.0.0.1:9464")
@@ -147,7 +147,7 @@ class DatabaseConfig(Section):
     kafka: dict[str, str] = Field(default={}, repr=False)
     routes: list[Route] = []
     lease: Duration = timedelta(seconds=10)
-    http: Annotated[tuple[str, int], BeforeValidator(_address)] | None = None
+    http: Annotated[tuple[str, int], BeforeValidator(address)] | None = None
 
     @field_validator("lease")
     @classmethod

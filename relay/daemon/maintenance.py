@@ -1,4 +1,4 @@
-"""Archives receipts and prunes history. Nothing waits for this thread, and a step that fails is just tried later."""
+"""Archives receipts, prunes history and sends the ticks of schedules. A step that fails is just tried later."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from relay.config.model import Database
 from relay.daemon.chore import Chore
 from relay.delivery.archiver import Archiver
-from relay.store import housekeeping
+from relay.store import housekeeping, schedules
 from relay.store.errors import as_trouble
 from relay.store.retrying import DATABASE_ERRORS
 from relay.store.session import Session
@@ -25,7 +25,7 @@ class Maintenance:
         self._session = Session(database, is_bulky=True)
         self._troubles = troubles
         self._archiver = Archiver(is_draining)
-        self._prune_at = 0.0
+        self._prune_at = self._tick_at = 0.0
         self._failing: set[str] = set()
         self.chore = Chore("maintenance", self._step, self._session, _GAP_AFTER_RECEIPTS, wake)
 
@@ -34,7 +34,9 @@ class Maintenance:
         if time.monotonic() >= self._prune_at:
             prune_in = self._attempt("pruning", lambda: 0 if housekeeping.prune(self._session) else _PRUNE_GAP)
             self._prune_at = time.monotonic() + prune_in
-        return max(0, min(archive_in, self._prune_at - time.monotonic()))
+        if time.monotonic() >= self._tick_at:
+            self._tick_at = time.monotonic() + self._attempt("scheduling", lambda: schedules.tick(self._session))
+        return max(0, min(archive_in, min(self._prune_at, self._tick_at) - time.monotonic()))
 
     def _attempt(self, job: str, step: Callable[[], float]) -> float:
         try:

@@ -22,7 +22,7 @@ from relay.delivery.archiver import archive_all
 from relay.delivery.instruments import Instruments
 from relay.delivery.once import Once
 from relay.delivery.pipeline import Pipeline, Surroundings
-from relay.store import membership, schema
+from relay.store import membership, schedules, schema
 from relay.store.retrying import DATABASE_ERRORS, Persistence
 from relay.store.session import Session
 from relay.telemetry import logs
@@ -147,6 +147,8 @@ class Service:
         with closing(
             Session(self._config.database, self._persistence("once", self._troubles, self._stopping))
         ) as session:
+            while self._is_once and not schedules.tick(session):  # until no tick is due
+                pass
             once = Once(pipeline, session, self._patience) if self._is_once else None
             while not self._stopping.is_set():
                 self._stepped_at = time.monotonic()

@@ -5,13 +5,13 @@ import gc
 import logging
 import platform
 import signal
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from importlib.metadata import version
 
 from relay.config.model import Config
 from relay.daemon.gauges import Gauges
+from relay.daemon.health import healthz, readyz
 from relay.daemon.service import Service
 from relay.delivery.instruments import Instruments
 from relay.errors import ConfigError
@@ -19,8 +19,7 @@ from relay.telemetry import logs
 from relay.telemetry.sdk import Sdk
 
 _SIGNAL_GAP = 0.1
-# Together these keep a stop under 10 seconds.
-_FINISH_SERVICE, _FINISH_TELEMETRY = 7.5, 1.5
+_FINISH_SERVICE = 7.5  # with telemetry's share, this keeps a stop under 10 seconds
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -43,17 +42,16 @@ class Supervisor:
             signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_is_reloading", True))
         if self._serves_http and self._config.http:
-            from relay.daemon import health  # its imports cost memory that most relays need not spend
+            from relay.telemetry.http import serve  # its imports cost memory that most relays need not spend
 
-            health.serve(self._config.http, lambda: self._service)
+            checks = {"/healthz": lambda: healthz(self._service.hang()), "/readyz": lambda: readyz(self._service)}
+            serve(self._config.http, checks)
         _tune_memory()
         logs.event("relay.started", version=version("outbox-relay"), routes=_names(self._config))
         try:
             return self._supervise()
         finally:
-            flushing = threading.Thread(target=self._sdk.shutdown, daemon=True)
-            flushing.start()
-            flushing.join(_FINISH_TELEMETRY)
+            self._sdk.shutdown()
             logs.event("relay.stopped")
 
     def _supervise(self) -> bool:

@@ -61,6 +61,7 @@ class StoredMessage(NamedTuple):
     headers: dict[str, Any] | None
     payload: str | None  # as PostgreSQL prints it, so numbers keep their digits
     payload_bytes: bytes | None
+    traceback: str | None  # of a handler's last failure
 
 
 class QueueStatus(TypedDict):
@@ -82,9 +83,30 @@ class RelayStatus(TypedDict):
     lanes: dict[str, int]
 
 
+class ReceiverStatus(TypedDict):
+    name: str
+    group: str | None  # None for a worker
+    queues: list[str]
+    topics: list[str]
+    running: int
+
+
+class ScheduleStatus(TypedDict):
+    name: str
+    cron: str
+    timezone: str
+    queue: str
+    since: str  # as are the other times, in ISO 8601
+    next_at: str | None
+    now: str
+    error: str | None
+
+
 class Status(TypedDict):
     queues: list[QueueStatus]
     relays: list[RelayStatus]
+    receivers: list[ReceiverStatus]
+    schedules: list[ScheduleStatus]
     problems: list[Problem]
     complete: bool  # false if a lock kept part of it from being read
 

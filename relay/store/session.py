@@ -16,6 +16,7 @@ import psycopg
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.errors import error_from_result
 from psycopg.pq import DiagnosticField, ExecStatus, Format
+from psycopg.pq.abc import PGresult
 
 from relay.config.model import Database
 from relay.store.connection import Connection, connect, prepare_if_direct
@@ -112,12 +113,17 @@ class Session:
             return self._run(connection, sql, parameters).copy
         (text, names), transformer = numbered(sql), Transformer(connection)
         values = transformer.dump_sequence([parameters[name] for name in names], [PyFormat.TEXT] * len(names))
-        result = connection.pgconn.exec_params(text.encode(), values, result_format=Format.BINARY)
-        if result.status != ExecStatus.TUPLES_OK:
-            has_code = result.error_field(DiagnosticField.SQLSTATE)
-            raise error_from_result(result) if has_code else psycopg.OperationalError(result.get_error_message())
+        result = checked(connection.pgconn.exec_params(text.encode(), values, result_format=Format.BINARY))
         transformer.set_pgresult(result)
         return lambda: transformer.load_rows(0, result.ntuples, tuple)
+
+
+def checked(result: PGresult) -> PGresult:
+    """For a result that came straight from libpq: raises what psycopg would."""
+    if result.status in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
+        return result
+    has_code = result.error_field(DiagnosticField.SQLSTATE)
+    raise error_from_result(result) if has_code else psycopg.OperationalError(result.get_error_message())
 
 
 def _silent_for(link: socket.socket) -> float:

@@ -1,6 +1,7 @@
 """Sets up the OpenTelemetry SDK for the daemon from the standard OTEL_ variables."""
 
 import os
+import threading
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
@@ -13,6 +14,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from relay.errors import ConfigError
+
+_FINISH_WITHIN = 1.5
 
 
 class Sdk:
@@ -41,8 +44,10 @@ class Sdk:
             self._shutdowns.insert(0, tracers.shutdown)
 
     def shutdown(self) -> None:
-        for shutdown in self._shutdowns:
-            shutdown()
+        """Flushes, for a bounded time."""
+        flushing = threading.Thread(target=lambda: [shutdown() for shutdown in self._shutdowns], daemon=True)
+        flushing.start()
+        flushing.join(_FINISH_WITHIN)
 
 
 def _exporters(signal: str) -> list[Any]:

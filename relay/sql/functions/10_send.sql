@@ -81,7 +81,7 @@ BEGIN
         SELECT 'push', 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, pg_current_xact_id()
         INTO NEW.stage, NEW.attempts, NEW.rejections, NEW.fault, NEW.cause, NEW.last_error, NEW.due_at, NEW.lease_token,
              NEW.lease_expires_at, NEW.xid;
-        NEW.seq := nextval('relay.seq');
+        SELECT NULL, NULL, NULL, nextval('relay.seq') INTO NEW.lapses, NEW.excused, NEW.traceback, NEW.seq;
         -- It keeps its version, unless it joins its key's order only now.
         NEW.version := CASE WHEN OLD.stage <> 'scheduled' AND (NEW.key, NEW.deliver_at) IS NOT DISTINCT FROM (OLD.key, OLD.deliver_at)
                             THEN coalesce(OLD.version, OLD.seq) END;

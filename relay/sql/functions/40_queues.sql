@@ -94,14 +94,35 @@ BEGIN
     RETURN rows;
 END $$;
 
-CREATE OR REPLACE FUNCTION relay.ack(lease_tokens uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION relay.ack_all(tokens uuid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    rows tid[] := relay.lock_leased(lease_tokens);
+    rows tid[];
 BEGIN
+    -- One message, as a worker acks them, takes one statement. If its number is taken in history, the long way finds another.
+    IF cardinality(tokens) = 1 THEN
+        WITH gone AS (
+            DELETE FROM relay.outbox o WHERE lease_token = tokens[1] AND size < 8000
+              AND (SELECT true FROM relay.history h WHERE h.queue = o.queue AND h.first_seq = o.seq) IS NULL
+              AND (SELECT keep_delivered > '0' FROM relay.queues WHERE name = o.queue)
+            RETURNING *, clock_timestamp() AS moment)
+        INSERT INTO relay.history (delivered_at, expires_at, first_seq, last_seq, count, queue, messages)
+        SELECT moment, moment + (SELECT keep_delivered FROM relay.queues WHERE name = queue), seq, seq, 1, queue,
+               ARRAY[(seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error, version)::relay.delivered]
+        FROM gone;
+        IF FOUND THEN
+            RETURN;
+        END IF;
+    END IF;
+    rows := relay.lock_leased(tokens);
     -- A large message gets a history row of its own: one value cannot exceed 1 GB.
     PERFORM relay.archive(queue, array_agg(ctid), (relay.pull_queue(queue)).keep_delivered)
     FROM (SELECT ctid, queue, size, seq FROM relay.outbox WHERE ctid = ANY (rows) OFFSET 0) acked
     GROUP BY queue, CASE WHEN size > 65536 THEN seq END;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.ack(lease_tokens uuid[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.ack_all(lease_tokens);
 END $$;
 
 -- Returns the new expiry, which is never earlier than the old.
@@ -123,23 +144,35 @@ BEGIN
     RETURN expiry;
 END $$;
 
-CREATE OR REPLACE FUNCTION relay.nack(lease_token uuid, delay interval DEFAULT NULL, error text DEFAULT NULL)
+CREATE OR REPLACE FUNCTION relay.is_spent(attempts integer, excused integer, max_attempts integer) RETURNS boolean
+LANGUAGE sql IMMUTABLE RETURN attempts - coalesce(excused, 0) >= max_attempts;
+
+-- Ends the lease of a locked row after a failure. It is due again after the delay or the queue's backoff, or dead.
+CREATE OR REPLACE FUNCTION relay.give_back(place tid, delay interval, error text, trace text, is_excused boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    place tid := (relay.lock_leased(ARRAY[lease_token]))[1];
     q relay.queues := relay.pull_queue((SELECT queue FROM relay.outbox WHERE ctid = place));
+    is_dead boolean := NOT is_excused AND (
+        SELECT relay.is_spent(attempts, excused, q.max_attempts) FROM relay.outbox WHERE ctid = place);
 BEGIN
     UPDATE relay.outbox SET
-        lease_token = NULL, lease_expires_at = NULL, last_error = left(error, 1000),
-        stage = CASE WHEN attempts >= q.max_attempts THEN 'dead' ELSE stage END,
-        due_at = CASE WHEN attempts >= q.max_attempts THEN NULL ELSE clock_timestamp()
+        lease_token = NULL, lease_expires_at = NULL, last_error = left(error, 1000), traceback = trace,
+        excused = coalesce(excused, 0) + is_excused::integer,
+        stage = CASE WHEN is_dead THEN 'dead' ELSE stage END,
+        due_at = CASE WHEN is_dead THEN NULL ELSE clock_timestamp()
             + greatest(coalesce(delay, relay.backoff(attempts, q.retry_initial, q.retry_max)), '0') END
     WHERE ctid = place;
 END $$;
 
+CREATE OR REPLACE FUNCTION relay.nack(lease_token uuid, delay interval DEFAULT NULL, error text DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.give_back((relay.lock_leased(ARRAY[lease_token]))[1], delay, error, NULL, is_excused => false);
+END $$;
+
 CREATE OR REPLACE FUNCTION relay.ack(lease_token uuid) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM relay.ack(ARRAY[lease_token]);
+    PERFORM relay.ack_all(ARRAY[lease_token]);
 END $$;
 
 CREATE OR REPLACE FUNCTION relay.renew(lease_token uuid, lease interval DEFAULT NULL) RETURNS timestamptz
@@ -151,7 +184,7 @@ RETURN CASE WHEN given LIKE '{%' THEN given::uuid[] ELSE ARRAY[given::uuid] END;
 
 CREATE OR REPLACE FUNCTION relay.ack(lease_token text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM relay.ack(relay.tokens(lease_token));
+    PERFORM relay.ack_all(relay.tokens(lease_token));
 END $$;
 
 CREATE OR REPLACE FUNCTION relay.renew(lease_token text, lease interval DEFAULT NULL) RETURNS timestamptz

@@ -133,9 +133,23 @@ BEGIN
     RETURN readable;
 END $$;
 
--- Plan: outbox_due from the floor, then each row by its address.
-CREATE OR REPLACE FUNCTION relay.receive(queue text, max_messages integer DEFAULT 1, lease interval DEFAULT NULL)
-RETURNS SETOF relay.received LANGUAGE plpgsql SET lock_timeout = 0 AS $$
+-- A worker has many messages leased when it dies, and only one may be to blame. So a lease of these locked rows that has
+-- run out is excused, twice. By the third time the message has run alone, and then they all count.
+CREATE OR REPLACE FUNCTION relay.note_lapses(rows tid[]) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE relay.outbox SET
+        lease_token = NULL, lease_expires_at = NULL, last_error = 'the lease ran out', traceback = NULL,
+        lapses = coalesce(lapses, 0) + 1,
+        excused = coalesce(excused, 0) + CASE WHEN lapses = 2 THEN -2 WHEN lapses > 2 THEN 0 ELSE 1 END
+    WHERE ctid = ANY (rows) AND lease_token IS NOT NULL;
+    RETURN FOUND;
+END $$;
+
+-- Leases messages until it has enough or has spent the `budget` of bytes. For handlers, a message whose lease has run out
+-- is a suspect, and it takes at most one. Plan: outbox_due from the floor, then each row by its address.
+CREATE OR REPLACE FUNCTION relay.lease(
+    queue text, max_messages integer, lease interval, budget bigint, is_for_handlers boolean, takes_suspect boolean
+) RETURNS SETOF relay.received LANGUAGE plpgsql SET lock_timeout = 0 AS $$
 DECLARE
     q relay.queues := relay.pull_queue(queue);
     floor relay.floors;
@@ -145,6 +159,8 @@ DECLARE
     unadopted bigint;
     keyed boolean;
     spent boolean;
+    has_suspect boolean;
+    bytes bigint;
     contested tid[] := '{}';
     step integer := max_messages;
     leased relay.received[] := '{}';
@@ -168,19 +184,29 @@ BEGIN
         -- outbox_key lets only one of them through; the other passes that message by.
         BEGIN
             moment := clock_timestamp();
-            SELECT array_agg(ctid), bool_or(key IS NOT NULL), bool_or(attempts >= q.max_attempts) INTO rows, keyed, spent
-            FROM (
-                SELECT o.ctid, o.key, o.attempts FROM relay.outbox o
+            WITH due AS (
+                SELECT o.ctid, o.key, o.size, relay.is_spent(o.attempts, o.excused, q.max_attempts) AS is_spent,
+                       is_for_handlers AND num_nonnulls(o.lease_token, o.lapses) > 0 AS is_suspect
+                FROM relay.outbox o
                 WHERE o.queue = q.name AND o.stage = 'pull' AND o.ctid <> ALL (contested)
                   AND (o.key IS NULL OR o.seq > unadopted IS NOT TRUE)
+                  AND (takes_suspect OR num_nonnulls(o.lease_token, o.lapses) = 0)
                   AND o.due_at BETWEEN since AND least(moment, (leased[1]).lease_expires_at)  -- none twice in a call
                 ORDER BY o.due_at, o.seq LIMIT least(step, max_messages - cardinality(leased)) FOR UPDATE SKIP LOCKED
-            ) due;
+            ), counted AS (
+                SELECT *, sum(size) OVER so_far - size AS bytes_before, sum(is_suspect::integer) OVER so_far AS suspects
+                FROM due WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
+            )
+            SELECT array_agg(ctid), bool_or(key IS NOT NULL), bool_or(is_spent), bool_or(is_suspect), sum(size)
+            INTO rows, keyed, spent, has_suspect, bytes FROM counted WHERE bytes_before < budget AND suspects <= 1;
             EXIT WHEN rows IS NULL;
+            IF has_suspect THEN
+                CONTINUE WHEN relay.note_lapses(rows);
+            END IF;
             IF spent THEN
                 UPDATE relay.outbox SET stage = 'dead', due_at = NULL, lease_token = NULL, lease_expires_at = NULL,
                     last_error = CASE WHEN lease_token IS NULL THEN last_error ELSE 'the lease ran out' END
-                WHERE ctid = ANY (rows) AND attempts >= q.max_attempts;
+                WHERE ctid = ANY (rows) AND relay.is_spent(attempts, excused, q.max_attempts);
                 PERFORM relay.unpark(queue, since, max_messages);
             END IF;
             IF keyed THEN
@@ -197,6 +223,8 @@ BEGIN
                                   o.created_at, o.attempts, o.lease_token, o.lease_expires_at)::relay.received AS message
             )
             SELECT leased || array_agg(message ORDER BY seq) INTO leased FROM taken;
+            budget := budget - bytes;
+            takes_suspect := takes_suspect AND NOT has_suspect;
             IF keyed THEN
                 PERFORM set_config('lock_timeout', '0', true);
             END IF;
@@ -217,4 +245,12 @@ BEGIN
         leased := relay.give_back_unreadable(leased);
     END IF;
     RETURN QUERY SELECT * FROM unnest(leased);
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.receive(queue text, max_messages integer DEFAULT 1, lease interval DEFAULT NULL)
+RETURNS SETOF relay.received LANGUAGE plpgsql AS $$
+DECLARE
+    no_budget CONSTANT bigint := 2 ^ 62;
+BEGIN
+    RETURN QUERY SELECT * FROM relay.lease(queue, max_messages, lease, no_budget, is_for_handlers => false, takes_suspect => true);
 END $$;

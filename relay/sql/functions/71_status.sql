@@ -52,6 +52,13 @@ BEGIN
                THEN pg_xact_status((relay.next_xid() - age(first.locker))::text::xid8) = 'in progress' END;
 END $$;
 
+-- Whether a worker or an inbox has this pull queue, or something has called receive() on it lately.
+CREATE OR REPLACE FUNCTION relay.is_served(queue text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM relay.live_receivers WHERE queue = ANY (queues))
+        OR EXISTS (SELECT FROM relay.floors f WHERE f.queue = is_served.queue AND f.at > statement_timestamp() - interval '10 s');
+END $$;
+
 -- What is wrong with one queue, given its row of relay.queue_figures(). With no relay running, status says that instead.
 CREATE OR REPLACE FUNCTION relay.queue_problems(q record, has_relay boolean) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -66,6 +73,9 @@ BEGIN
     END IF;
     IF q.oldest_due_seconds > 2 AND (q.routed OR q.kind = 'pull') THEN
         problems := problems || to_jsonb(ARRAY(SELECT relay.locked_overdue(q.queue)));
+    END IF;
+    IF q.kind = 'pull' AND q.counts -> 'leased' = '0' AND q.counts -> 'ready' <> '0' AND NOT (q.paused OR relay.is_served(q.queue)) THEN
+        problems := problems || jsonb_build_object('kind', 'unserved', 'queue', q.queue, 'count', q.counts -> 'ready');
     END IF;
     IF q.counts -> 'dead' <> '0' THEN
         problems := problems || jsonb_build_object('kind', 'dead', 'queue', q.queue, 'count', q.counts -> 'dead');
@@ -172,6 +182,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     problems jsonb[] := ARRAY(SELECT relay.table_locks());
     relays jsonb := '[]';
+    receivers jsonb := '[]';
+    schedules jsonb := '[]';
     outbox record;
     queues jsonb := '[]';
     is_whole boolean := true;
@@ -189,7 +201,17 @@ BEGIN
         queues := outbox.queues;
         problems := problems || outbox.problems
             || ARRAY(SELECT jsonb_build_object('kind', 'paused', 'queue', pattern) FROM relay.pauses)
-            || ARRAY(SELECT relay.outdated_captures());
+            || ARRAY(SELECT relay.outdated_captures())
+            || ARRAY(SELECT trouble || jsonb_build_object('receiver', name, 'group', consumer_group)
+                     FROM relay.live_receivers, jsonb_array_elements(troubles) trouble);
+        SELECT coalesce(jsonb_agg(jsonb_build_object(
+            'name', name, 'group', consumer_group, 'topics', topics, 'running', running,
+            'queues', ARRAY(SELECT q.name FROM relay.queues q WHERE q.name = ANY (r.queues) ORDER BY 1)) ORDER BY name), '[]')
+        INTO receivers FROM relay.live_receivers r;
+        SELECT coalesce(jsonb_agg(jsonb_build_object(
+            'name', name, 'cron', cron, 'timezone', timezone, 'queue', queue, 'since', since, 'next_at', next_at,
+            'error', error, 'now', statement_timestamp()) ORDER BY name), '[]')
+        INTO schedules FROM relay.schedules;
     EXCEPTION WHEN lock_not_available THEN
         is_whole := false;
         IF problems = '{}' THEN
@@ -198,5 +220,6 @@ BEGIN
     END;
     problems := problems || ARRAY(SELECT relay.old_transactions(old_transaction));
     RETURN relay.legible(jsonb_build_object(
-        'queues', queues, 'relays', relays, 'problems', problems, 'complete', is_whole)::text)::jsonb;
+        'queues', queues, 'relays', relays, 'receivers', receivers, 'schedules', schedules, 'problems', problems,
+        'complete', is_whole)::text)::jsonb;
 END $$;

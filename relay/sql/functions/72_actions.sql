@@ -49,7 +49,7 @@ CREATE OR REPLACE FUNCTION relay.find(selection jsonb, most integer DEFAULT 50) 
 LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 DECLARE
     query text := 'SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error, '
-                  'created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version '
+                  'created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback '
                   'FROM %s m WHERE %s ORDER BY %s LIMIT $1';
     newest_first text := 'delivered_at DESC, seq DESC';
     listed integer;

@@ -7,10 +7,12 @@ CREATE OR REPLACE VIEW relay.entry_points AS
 SELECT p.oid::regprocedure AS function, e.access, e.pinned
 FROM (VALUES
     ('{send,receive,admin}'::text[], true, '{cancel}'::name[]),
-    ('{send,receive,admin}', false, '{first_seen,check_message}'),
+    ('{send,receive,admin}', false, '{first_seen,check_message,schedule,unschedule}'),
     ('{receive,admin}', false, '{is_newer,claim}'),
     ('{receive,admin}', true, '{receive,renew,ack,nack}'),
-    ('{receive,admin}', false, '{wait}'),
+    ('{receive,admin}', true, '{receive_for_handlers,begin_job,end_job,keep_leases,end_leases,note_start,set_aside}'),
+    ('{receive,admin}', false, '{wait,jobs_of,report_receiver,remove_receiver,aside_queue}'),
+    ('{receive,run,admin}', false, '{coming_schedules,tick}'),
     ('{receive,run,admin}', true, '{prune}'),
     ('{receive,run,admin}', false, '{last_seq}'),
     ('{run,admin}', true, '{discover,promote_all,fetch,review,cleared,remaining,claim_lanes,record_failures}'),
@@ -19,6 +21,8 @@ FROM (VALUES
     ('{run,admin}', false, '{wait_and_fetch,add_member,renew_member,leave,status,recent_queues}'),
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible}'),
     ('{admin}', false, '{history_ends,lacks_tombstone,undelivered_of,erase_traces,give_up_transaction}'),
+    ('{admin}', false, '{take_back,skip,is_skip_waiting,make_due}'),
+    ('{admin}', true, '{forget_ids,reopen_versions}'),
     ('{}', false, '{wake,refuse_unreadable,drop_receipts}'),
     ('{}', true, '{pass_by_delivered}')
 ) e (access, pinned, names)
@@ -98,6 +102,7 @@ END $$;
 ALTER FUNCTION relay.prune SET lock_timeout = '10ms';
 ALTER FUNCTION relay.archive_receipts SET lock_timeout = '500ms' SET work_mem = '32MB';
 ALTER FUNCTION relay.mend_numbering SET lock_timeout = '500ms';
+ALTER FUNCTION relay.take_back SET lock_timeout = '2s';
 ALTER FUNCTION relay.status SET lock_timeout = '1s' SET enable_seqscan = off SET enable_bitmapscan = off;
 -- A page passes through memory, and should not spill to disk.
 ALTER FUNCTION relay.fetch SET work_mem = '32MB';

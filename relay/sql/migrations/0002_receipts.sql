@@ -94,3 +94,49 @@ CREATE TYPE relay.fetched AS (
     flags integer,  -- the sum of 1 if it has failed before, and 2 if it cannot be given in UTF-8
     summary jsonb
 );
+
+-- For workers. `lapses` counts the leases that ran out, and `excused` the attempts that max_attempts leaves out.
+ALTER TABLE relay.outbox ADD lapses integer, ADD excused integer, ADD traceback text;
+ALTER TABLE relay.seen ADD seen_at timestamptz NOT NULL DEFAULT now();
+
+-- The workers and inboxes that are running.
+CREATE UNLOGGED TABLE relay.receivers (
+    number integer PRIMARY KEY,  -- also the first key of an advisory lock in each of its handlers' transactions
+    expires_at timestamptz NOT NULL,
+    name text NOT NULL,
+    consumer_group text,  -- null for a worker
+    queues text[] NOT NULL,
+    topics text[] NOT NULL,
+    running integer NOT NULL,
+    troubles jsonb NOT NULL
+);
+
+-- The record at which an inbox last took a partition up. If it is there again and again, it is ending the process.
+CREATE TABLE relay.starts (
+    scope text COLLATE "C",
+    partition integer,
+    record text NOT NULL,
+    count integer NOT NULL,
+    PRIMARY KEY (scope, partition)
+);
+-- The records that an operator has asked to be set aside, until their inboxes have done so.
+CREATE TABLE relay.skips (
+    scope text COLLATE "C",
+    partition integer,
+    "offset" bigint,
+    asked_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (scope, partition, "offset")
+);
+
+CREATE TABLE relay.schedules (
+    name text COLLATE "C" PRIMARY KEY,
+    cron text NOT NULL,
+    timezone text NOT NULL,
+    since timestamptz NOT NULL,  -- when it got that expression and zone
+    next_at timestamptz,  -- null until a relay or a receiver has worked it out
+    error text,
+    queue text NOT NULL,
+    key text,
+    headers jsonb,
+    payload json NOT NULL
+);

@@ -29,40 +29,21 @@ FROM (
 ) everything
 WHERE queue = coalesce(%(queue)s::text, queue) ORDER BY seq
 
--- name: scheduled
-SELECT seq FROM relay.outbox WHERE queue = %(queue)s::text AND stage = 'scheduled' ORDER BY due_at, seq
-
 -- name: make_due
-UPDATE relay.outbox SET deliver_at = NULL WHERE queue = %(queue)s::text AND stage = 'scheduled' AND seq = %(seq)s
+SELECT relay.make_due(%(queue)s::text)
 
--- name: read_committed
-SET TRANSACTION ISOLATION LEVEL READ COMMITTED
+-- name: create_queue
+SELECT relay.create_queue(%(queue)s::text) IS NULL
 
--- name: receive
--- A lease that a crash forgets is only a lease that ran out early, so its commit need not wait for the disk.
-SELECT id::text, queue, key, coalesce(convert_to(payload::text, 'UTF8'), payload_bytes), headers::text, attempts,
-       lease_token::text, date_part('epoch', lease_expires_at - statement_timestamp())
-FROM set_config('synchronous_commit', 'off', true) lazy, relay.receive(%(queue)s::text, %(most)s::integer)
-
--- name: wait_for_sends
-SELECT relay.last_seq() FROM relay.wait(%(last_seq)s::bigint, %(quiet)s::float8, %(timeout)s::float8)
-
--- name: ack
-SELECT pg_current_xact_id()::text, '' FROM relay.ack(%(tokens)s::text::uuid[])
-
--- name: renew
-SELECT relay.renew(%(token)s::text::uuid) IS NULL
-
--- name: nack
-SELECT relay.nack(%(token)s::text::uuid, error => %(error)s::text) IS NULL
-
--- name: claim
-SELECT pg_current_xact_id()::text, relay.claim(%(events)s::text::jsonb, make_interval(secs => %(keep)s::float8))
-
--- name: give_way
--- A transaction that serves several messages takes locks in an order that no handler chose, so it must never
--- wait long enough to make another transaction the victim of a deadlock.
-SELECT set_config('lock_timeout', '100ms', true)
-
--- name: transaction_id
-SELECT pg_current_xact_id_if_assigned()::text
+-- name: clear_for_a_test
+DO $$ BEGIN
+    DELETE FROM relay.receipts;
+    DELETE FROM relay.outbox;
+    DELETE FROM relay.history;
+    DELETE FROM relay.wakeups;
+    DELETE FROM relay.floors;
+    DELETE FROM relay.pauses;
+    DELETE FROM relay.seen;
+    DELETE FROM relay.versions;
+    DELETE FROM relay.starts;
+END $$

@@ -3,7 +3,8 @@ SELECT relay.status()
 
 -- name: find
 SELECT id, relay.legible(queue), relay.legible(key), state, attempts, last_error, created_at, deliver_at, retry_at,
-       delivered_at, tombstone, relay.legible(headers::text)::jsonb, relay.legible(payload::text), payload_bytes
+       delivered_at, tombstone, relay.legible(headers::text)::jsonb, relay.legible(payload::text), payload_bytes,
+       traceback
 FROM relay.find(%(selection)s, %(most)s)
 
 -- name: act
@@ -46,3 +47,18 @@ SELECT * FROM relay.undelivered_of(%(selection)s, %(sent_by)s)
 
 -- name: erase_traces
 SELECT * FROM relay.erase_traces(%(key)s, %(scopes)s::text)
+
+-- name: take_back
+SELECT relay.take_back(%(id)s)
+
+-- name: skip
+SELECT relay.skip(%(scope)s, %(partition)s, %(offset)s)
+
+-- name: is_skip_waiting
+SELECT relay.is_skip_waiting(%(scope)s, %(partition)s, %(offset)s, %(withdraws)s)
+
+-- name: forget_ids
+SELECT * FROM relay.forget_ids(%(scope)s, %(id)s::text, %(since)s::timestamptz, %(until)s, %(dry_run)s, %(reached)s::text)
+
+-- name: reopen_versions
+SELECT relay.reopen_versions(%(scope)s, %(reached)s::text)

@@ -57,7 +57,7 @@ BEGIN
             FOR statement IN
                 SELECT CASE c.relkind WHEN 'v' THEN format('ALTER VIEW relay.%I ALTER id DROP DEFAULT', name)
                                       ELSE format('LOCK TABLE relay.%I', name) END
-                FROM unnest('{messages,waiting,receipted,undelivered,archived,outbox,relays,leases,migrations}'::name[])
+                FROM unnest('{messages,waiting,receipted,undelivered,archived,outbox,seen,relays,leases,migrations}'::name[])
                      WITH ORDINALITY listed (name, place)
                 JOIN pg_catalog.pg_class c ON c.relname = name AND c.relnamespace = 'relay'::regnamespace
                 ORDER BY place

@@ -28,17 +28,39 @@ def _until_done(receiver: Any, url: str, unfinished: str) -> float:
     return seconds
 
 
-def worker(url: str, count: str, work: str, batch: str = "200") -> float:
+def _database(url: str, library: str) -> Any:
+    if library == "SQLAlchemy":
+        from sqlalchemy import create_engine
+
+        return create_engine(url.replace("postgresql://", "postgresql+psycopg://"), pool_size=8)
+    if library == "Django":
+        from django.conf import settings
+        from django.db import connection
+
+        options = psycopg.conninfo.conninfo_to_dict(url)
+        database = {"ENGINE": "django.db.backends.postgresql", "NAME": options.pop("dbname"), "OPTIONS": options}
+        settings.configure(DATABASES={"default": database})
+        return connection
+    return url
+
+
+def worker(url: str, count: str, work: str, batch: str = "1", library: str = "") -> float:
     with psycopg.connect(url) as connection:
         connection.execute("SELECT relay.create_queue('jobs')")
         relay.send_many(connection, (relay.Outgoing("jobs", n) for n in range(int(count))))
-    receiver = relay.Worker(url)
+    receiver = relay.Worker(_database(url, library))
+    executes = {"SQLAlchemy": lambda tx: tx.connection().exec_driver_sql, "Django": lambda tx: tx.cursor().execute}
+    execute_of: Any = executes.get(library, lambda tx: tx.execute)
 
-    @receiver.handler("jobs", batch=int(batch))
     def handle(tx: Any, message: relay.Message) -> None:
         if work == "write":
-            tx.execute(WRITE, [message.payload])
+            execute_of(tx)(WRITE, (message.payload,))
 
+    async def handle_async(tx: Any, message: relay.Message) -> None:
+        if work == "write":
+            await tx.execute(WRITE, [message.payload])
+
+    receiver.handler("jobs", batch=int(batch))(handle_async if library == "async" else handle)
     return _until_done(receiver, url, "SELECT 1 FROM relay.outbox ORDER BY queue DESC, stage DESC, seq DESC LIMIT 1")
 
 
@@ -86,9 +108,9 @@ def procrastinate(url: str, count: str, work: str) -> float:
     return asyncio.run(run())
 
 
-def inbox(url: str, count: str, bootstrap: str, topic: str) -> float:
-    receiver = relay.Inbox(url, {"bootstrap.servers": bootstrap}, group=topic)
-    receiver.handler(topic)(lambda tx, message: tx.execute(WRITE, [message.payload["n"]]))
+def inbox(url: str, count: str, bootstrap: str, topic: str, concurrency: str = "8", batch: str = "1") -> float:
+    receiver = relay.Inbox(url, {"bootstrap.servers": bootstrap}, topic, int(concurrency))
+    receiver.handler(topic, batch=int(batch))(lambda tx, message: tx.execute(WRITE, [message.payload["n"]]))
     return _until_done(receiver, url, f"SELECT 1 WHERE (SELECT count(*) FROM effects) < {count}")
 
 

@@ -14,6 +14,8 @@ from stack import tools
 from stack.postgres import sql
 from stack.process import wait_for
 
+_LIBRARIES = ("async", "SQLAlchemy", "Django")
+
 
 def _peer(url: str, name: str, count: int, writes: bool, *arguments: object) -> Figures:
     sql(url, "CREATE TABLE effects (n integer)")
@@ -30,8 +32,9 @@ def jobs(work: str) -> Callable[[Rig], Results]:
 
     return lambda rig: rig.alternate(
         {
-            "relay.Worker": partial(trial, rig, "worker", 30_000),
-            "relay.Worker, batch=1": partial(trial, rig, "worker", 3000, 1),
+            "relay.Worker": partial(trial, rig, "worker", 20_000),
+            "relay.Worker, batch=200": partial(trial, rig, "worker", 30_000, 200),
+            **{f"relay.Worker, {name}": partial(trial, rig, "worker", 8000, 1, name) for name in _LIBRARIES},
             "pgqueuer": partial(trial, rig, "pgqueuer", 30_000),
             "procrastinate": partial(trial, rig, "procrastinate", 1500),
         }
@@ -75,16 +78,18 @@ def receive(rig: Rig) -> Results:
 
 
 def inbox(rig: Rig) -> Results:
-    def trial(name: str, count: int) -> Figures:
+    def trial(name: str, count: int, *options: object) -> Figures:
         with rig.fresh() as (url, topics):
             load(url, RELAY, topics, count)
             with RELAY.running(rig, url, rig.kafka.bootstrap):
                 wait_for(lambda: rig.kafka.count(*topics) == count)
-            return _peer(url, name, count, True, rig.kafka.bootstrap, *topics)
+            return _peer(url, name, count, True, rig.kafka.bootstrap, *topics, *options)
 
     return rig.alternate(
         {
             "relay.Inbox": partial(trial, "inbox", rig.scaled(30_000)),
+            "relay.Inbox, concurrency=1": partial(trial, "inbox", rig.scaled(8000), 1),
+            "relay.Inbox, batch=500": partial(trial, "inbox", rig.scaled(30_000), 8, 500),
             "usual loop": partial(trial, "usual_loop", rig.scaled(4000)),
         }
     )

@@ -1,0 +1,71 @@
+"""What a receiver asks of each library."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from relay.client.adapters import Parameters, Rows
+from relay.receivers.running import own_loop
+
+T = TypeVar("T")
+HookFailed = Callable[[BaseException], None]
+
+
+class Transaction(ABC):
+    """A handler's. Its statements are named queries that return one value."""
+
+    is_cut_off = False  # its connection was found broken when it was closed
+
+    @abstractmethod
+    async def begin(self, name: str, parameters: Parameters) -> Any: ...
+
+    @abstractmethod
+    def lend(self) -> Any:
+        """What one call of a handler gets as its `tx`."""
+
+    async def collect(self, hook_failed: HookFailed) -> None:  # noqa: B027
+        """After that call: writes what it has left pending, and guards its hooks for after the commit."""
+
+    @abstractmethod
+    async def commit(self, name: str, parameters: Parameters) -> None:
+        """Runs the statement, and commits if that succeeds."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Rolls back unless it has committed. It does not raise."""
+
+
+class Database(ABC):
+    kinds: tuple[bool, ...] = (False,)  # whether the handlers that it can serve are asynchronous
+    users_loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self.users_loop or own_loop()
+
+    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
+
+    @abstractmethod
+    def open(self, connections: int) -> None:
+        """Before each run. Its handlers can use that many at once."""
+
+    @abstractmethod
+    def transaction(self, is_async: bool) -> Transaction: ...
+
+    @abstractmethod
+    def call(self, name: str, /, **parameters: object) -> Rows:
+        """Runs a named query in a transaction of its own, on a connection that no handler can take away."""
+
+    def prepare_thread(self) -> None:  # noqa: B027
+        """Before a plain handler that has no transaction."""
+
+    def make_room(self) -> None:  # noqa: B027
+        """A handler that was given up on may keep its connection for ever."""
+
+    def release_thread(self) -> None:  # noqa: B027
+        """Closes what belongs to this thread, which is about to end."""
+
+    def close(self) -> None:  # noqa: B027
+        """After each run."""

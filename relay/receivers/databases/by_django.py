@@ -1,0 +1,103 @@
+"""Django, where each thread has its own connections."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from django.db import Error, connections
+from django.db.transaction import atomic
+
+from relay.client.adapters import Parameters, Rows, execute
+from relay.receivers.databases.base import Database, HookFailed, Transaction
+from relay.store.queries import query
+
+
+def _close_if_broken(connection: Any) -> bool:
+    if connection.in_atomic_block or (connection.connection is not None and connection.is_usable()):
+        return False
+    with suppress(Error):
+        connection.close()
+    return True
+
+
+def _guarded(hook: Callable[[], object], hook_failed: HookFailed) -> None:
+    try:
+        hook()
+    except (Exception, SystemExit) as error:
+        hook_failed(error)
+
+
+class _Atomic(Transaction):
+    def __init__(self, alias: str) -> None:
+        self._connection = connections[alias]
+        self._block: Any = None
+        self._driver: Any = None
+        self._is_committed = False
+        self._guarded_hooks = 0
+
+    async def begin(self, name: str, parameters: Parameters) -> Any:
+        block = atomic(self._connection.alias)
+        block.__enter__()
+        self._block, self._driver = block, self._connection.connection
+        self._guarded_hooks = len(self._connection.run_on_commit)
+        return execute(self._connection, query(name), parameters)[0][0]
+
+    def lend(self) -> Any:
+        return self._connection
+
+    async def collect(self, hook_failed: HookFailed) -> None:
+        hooks = self._connection.run_on_commit
+        for place in range(self._guarded_hooks, len(hooks)):
+            savepoints, hook, *rest = hooks[place]
+            hooks[place] = (savepoints, partial(_guarded, hook, hook_failed), *rest)
+        self._guarded_hooks = len(hooks)
+
+    async def commit(self, name: str, parameters: Parameters) -> None:
+        execute(self._connection, query(name), parameters)
+        block, self._block = self._block, None
+        block.__exit__(None, None, None)
+        self._is_committed = True
+
+    async def close(self) -> None:
+        if self._is_committed:
+            return
+        if self._block:
+            with suppress(Error):
+                self._block.__exit__(Error, Error(), None)
+        # Django reconnects at once after a rollback that has failed.
+        self.is_cut_off = _close_if_broken(self._connection) or self._connection.connection is not self._driver
+        for other in connections.all(initialized_only=True):
+            _close_if_broken(other)
+
+
+class Django(Database):
+    def __init__(self, alias: str) -> None:
+        self._alias = alias
+
+    def open(self, connections: int) -> None:
+        """Its settings say how to connect."""
+
+    def transaction(self, is_async: bool) -> Transaction:
+        return _Atomic(self._alias)
+
+    def call(self, name: str, /, **parameters: object) -> Rows:
+        connection = connections[self._alias]
+        is_in_a_test = connection.in_atomic_block
+        try:
+            with atomic(self._alias):
+                if not is_in_a_test:
+                    execute(connection, query("read_committed"), {})
+                return execute(connection, query(name), parameters)
+        except Error:
+            _close_if_broken(connection)
+            raise
+
+    def prepare_thread(self) -> None:
+        for connection in connections.all(initialized_only=True):
+            _close_if_broken(connection)
+
+    def release_thread(self) -> None:
+        for connection in connections.all(initialized_only=True):
+            with suppress(Error):
+                connection.close()
