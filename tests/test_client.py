@@ -31,11 +31,10 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_asyn
 
 import relay
 from helpers import cli, fill, one, rows, running, states, wait_states, waiting
-from relay.receivers.databases import Loop
+from relay.receivers.running import own_loop
 from stack import tools
 from stack.postgres import sql
 
-LOOP = Loop()
 LIBRARIES = [
     *("psycopg", "psycopg async", "psycopg2", "asyncpg", "django"),
     *(f"{kind} {driver}" for kind in ("Connection", "Session") for driver in ("psycopg", "psycopg2")),
@@ -44,7 +43,10 @@ LIBRARIES = [
 
 
 def awaited(result):
-    return LOOP.wait(result) if inspect.isawaitable(result) else result
+    async def wait():
+        return await result
+
+    return asyncio.run_coroutine_threadsafe(wait(), own_loop()).result() if inspect.isawaitable(result) else result
 
 
 def engine_for(url, driver, is_async, **options):
@@ -71,7 +73,11 @@ def opened(library, url, in_transaction=True):
     with ExitStack() as stack:
 
         def enter(manager):
-            return stack.enter_context(LOOP.enter(manager) if hasattr(manager, "__aenter__") else manager)
+            if not hasattr(manager, "__aenter__"):
+                return stack.enter_context(manager)
+            entered = awaited(manager.__aenter__())
+            stack.push(lambda *raised: awaited(manager.__aexit__(*raised)))
+            return entered
 
         if kind == "psycopg":
             connect = psycopg.AsyncConnection.connect if driver else psycopg.connect

@@ -1,8 +1,11 @@
 """first_seen, is_newer and relay.Inbox."""
 
 import json
+import socket
+import struct
 import sys
 import threading
+import time
 from datetime import timedelta
 
 import psycopg
@@ -240,11 +243,29 @@ def test_forgotten_ids_are_handled_again_but_no_stale_version(db, url, kafka, to
     assert effects(db) == [1, 2, 3, 3, 2, 3]
 
 
+def produce_with_a_header_name(kafka, topic, name):
+    """Speaks Kafka's protocol itself, since every client would make the name valid."""
+    record = bytes([0, 0, 0, 1, 2]) + b"0" + bytes([2, 2 * len(name)]) + name + bytes([1])
+    now = int(time.time() * 1000)
+    checked = struct.pack(">hiqqqhii", 0, 0, now, now, -1, -1, -1, 1) + bytes([2 * len(record)]) + record
+    crc = 0xFFFFFFFF
+    for byte in checked:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    batch = struct.pack(">qiibI", 0, len(checked) + 9, 0, 2, crc ^ 0xFFFFFFFF) + checked
+    request = struct.pack(">hhihhhiih", 0, 3, 1, -1, -1, -1, 10_000, 1, len(topic)) + topic.encode()
+    request += struct.pack(">iii", 1, 0, len(batch)) + batch
+    with socket.create_connection(("127.0.0.1", kafka.brokers[0].port)) as link:
+        link.sendall(struct.pack(">i", len(request)) + request)
+        link.recv(1000)
+
+
 def test_unreadable_records_move_to_the_retry_queue(db, kafka, topic, new_inbox):
     db.execute("SELECT relay.create_queue('later', max_attempts => 1)")
+    produce_with_a_header_name(kafka, topic, b"\xff")
     producer = Producer(kafka.client_settings | {"message.max.bytes": 2_000_000})
     for given in (
-        {"value": b"0", "headers": [(b"\xff", b"1")]},
         {"value": b"x" * 1_010_000},
         {"value": b"0", "key": b"\xff" * 300},
         {"value": b"7", "headers": {"id": "7"}},

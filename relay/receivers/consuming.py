@@ -8,6 +8,7 @@ from typing import Any
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, TopicPartition
 
 from relay.kafka.publisher import Place
+from relay.receivers import records
 from relay.receivers.partition import Partition
 from relay.receivers.parts import Parts
 from relay.receivers.subscription import Subscription
@@ -102,7 +103,7 @@ class Consuming:
                     raise KafkaException(error)
                 logs.trouble("consume.failed", error.code(), error=error.str())
             elif partition := self._partitions.get(place):
-                partition.add(record)
+                partition.add(records.read(record))
                 if self._fullness(partition) >= 1:
                     self._pause(consumer, place, True)
 
@@ -126,9 +127,8 @@ class Consuming:
         with self._parts.slots.lock:
             done, partition.done = partition.done, None
         if done is not None:
-            next_offset = TopicPartition(
-                *place, (done.offset() or 0) + 1, self._marks[place], done.leader_epoch() or -1
-            )
+            epoch = -1 if done._leader_epoch is None else done._leader_epoch
+            next_offset = TopicPartition(*place, done.offset + 1, self._marks[place], epoch)
             with suppress(KafkaException):  # the partition has been taken away, and its next owner skips duplicates
                 consumer.store_offsets(offsets=[next_offset])
 

@@ -6,8 +6,6 @@ from itertools import islice
 from random import uniform
 from typing import Any
 
-from confluent_kafka import Message as Record
-
 from relay.errors import MessageError, RelayError
 from relay.receivers import instruments, records
 from relay.receivers.errors import error_text, loggable, traceback_text
@@ -31,9 +29,9 @@ class Partition:
 
     def __init__(self, parts: Parts, subscription: Subscription, number: int) -> None:
         self.number = number
-        self.records: deque[Record] = deque()
+        self.records: deque[InboxMessage] = deque()
         self.bytes = 0
-        self.done: Record | None = None  # the last
+        self.done: InboxMessage | None = None  # the last
         self.job: Job | None = None
         self._parts = parts
         self._subscription = subscription
@@ -50,10 +48,10 @@ class Partition:
     def is_due(self) -> bool:
         return time.monotonic() >= self._retry_at
 
-    def add(self, record: Record) -> None:
+    def add(self, record: InboxMessage) -> None:
         with self._parts.slots.lock:
             self.records.append(record)
-            self.bytes += len(record)
+            self.bytes += record._bytes
 
     def drop(self) -> None:
         """A job that has started goes on. Whoever has the partition next waits for it, and finds a duplicate."""
@@ -65,7 +63,7 @@ class Partition:
     def step(self, offsets_to_skip: set[int]) -> None:
         """Does what needs the database, and starts a job if none is under way."""
         with self._parts.slots.lock:
-            is_skipped = bool(self.records) and self.records[0].offset() in offsets_to_skip
+            is_skipped = bool(self.records) and self.records[0].offset in offsets_to_skip
             if is_skipped and self.job:
                 self._parts.slots.abandon(self.job, NOT_BEGUN)
             if self.job or not self.records:
@@ -83,18 +81,15 @@ class Partition:
         with self._parts.slots.lock:
             if not (self._error and self._failures >= _FAILURES_TO_BE_STUCK):
                 return None
-            message, error = self._first(), self._error
+            message, error = self.records[0], self._error
         where = {"topic": message.queue, "partition": self.number, "offset": message.offset, "id": message.id}
         why = {"attempts": self._failures, "error": error_text(error), "traceback": traceback_text(error)}
         return {"kind": "partition_stuck"} | where | why
 
     def lag(self) -> float:
         with self._parts.slots.lock:
-            timestamp = self.records[0].timestamp()[1] if self.records else 0
+            timestamp = self.records[0].timestamp if self.records else 0
         return max(0, time.time() - timestamp / 1000) if timestamp > 0 else 0
-
-    def _first(self) -> InboxMessage:
-        return records.read(self.records[0], self._failures + 1)
 
     def _take_up(self) -> None:
         rules = self._subscription
@@ -111,7 +106,7 @@ class Partition:
 
     def _note_start(self) -> None:
         """Until a handler has come to an end here, each record is noted first, in case it is what ends the process."""
-        rules, message = self._subscription, self._first()
+        rules, message = self._subscription, self.records[0]
         try:
             _, id, _, _ = rules.identify(message)
         except MessageError:
@@ -132,7 +127,7 @@ class Partition:
         return bool(self._subscription.retry_queue) and self._failures >= self._subscription.max_attempts
 
     def _set_aside(self, error: BaseException) -> None:
-        rules, message = self._subscription, self._first()
+        rules, message = self._subscription, self.records[0]
         where = rules.scope, self.number, message.offset, records.place_of(message), rules.keep, rules.retry_queue
         what = message.key, message.value or b"", records.headers_to_keep(message, rules.scope)
         receiving.set_aside(self._parts.database, Aside(*where, *what, error_text(error), traceback_text(error)))
@@ -143,7 +138,8 @@ class Partition:
     def _start(self) -> None:
         rules, is_alone = self._subscription, self._failures or self._alone_for or not self._is_proven
         size = 1 if is_alone else rules.handler.batch_size
-        messages = [records.read(record, self._failures + 1) for record in islice(self.records, size)]
+        messages = list(islice(self.records, size))
+        messages[0].attempts = self._failures + 1
         lapses = 0 if self._is_proven else self._lapses or 0
         self.job = Job(rules.handler, messages, self._end, claim=rules.claim, lapses=lapses)
         self._parts.slots.add([self.job])
@@ -182,6 +178,6 @@ class Partition:
         with self._parts.slots.lock:
             for _ in range(count):
                 self.done = self.records.popleft()
-                self.bytes -= len(self.done)
+                self.bytes -= self.done._bytes
             self._failures, self._error, self._retry_at = 0, None, 0
             self._alone_for = max(0, self._alone_for - count)

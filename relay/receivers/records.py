@@ -19,17 +19,24 @@ class InboxMessage(Message):
     offset: int
     timestamp: int  # in milliseconds since the epoch
     key_bytes: bytes | None = field(repr=False)
+    _leader_epoch: int | None = field(default=None, repr=False)
+    _bytes: int = field(default=0, repr=False)
 
 
-def read(record: Record, attempts: int) -> InboxMessage:
+def read(record: Record) -> InboxMessage:
+    """Call it once for a record: asked again for headers that it could not read, confluent-kafka crashes."""
     try:
         headers = {name: _text(value) for name, value in dict(record.headers() or ()).items()}
     except (SystemError, UnicodeDecodeError):
         headers = {_UNREADABLE: "the name of one of the record's headers is not UTF-8"}
-    key, place = record.key(), (record.partition() or 0, record.offset() or 0, record.timestamp()[1])
-    return InboxMessage(
-        headers.get("id"), str(record.topic()), _text(key), record.value(), headers, attempts, *place, key
+    key, value, place = (
+        record.key(),
+        record.value(),
+        (record.partition() or 0, record.offset() or 0, record.timestamp()[1]),
     )
+    size = sum(len(part or "") for part in (key, value, *headers, *headers.values()))
+    topic, epoch = str(record.topic()), record.leader_epoch()
+    return InboxMessage(headers.get("id"), topic, _text(key), value, headers, 1, *place, key, epoch, size)
 
 
 def require_readable(message: Message) -> None:
