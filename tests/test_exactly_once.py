@@ -196,13 +196,16 @@ def test_a_doubt_that_kafka_cannot_settle_can_be_given_up(db, kafka, topic, prox
 
 
 def test_an_operator_cannot_renumber_what_may_have_been_committed(db, url, topic, proxy, start_relay):
-    victim = start_relay(ONCE, bootstrap=through(proxy), lease="1s")
+    victim = start_relay(ONCE, bootstrap=through(proxy), lease="8s")
     hold = caught(proxy, Request.end_txn)
     send(db, topic)
     assert hold.is_caught.wait(30)
     victim.kill()
-    wait_for(lambda: "no_relay" in problems(db))
-    assert "may have delivered these messages" in cli("discard", "--queue", topic, "--yes", url=url, code=2)
+    cli("discard", "--id", send(db, "unrelated"), "--yes", url=url)
+    assert "may have delivered some of these" in cli("discard", "--queue", topic, "--yes", url=url, code=2)
+    cli("purge", "--queue", topic, "--yes", url=url)
+    start_relay(ONCE)  # which resolves the doubt, though the queue is empty
+    wait_for(lambda: not rows(db, "SELECT FROM relay.pending_receipts"))
 
 
 def test_the_outcome_is_known_after_one_of_the_topics_is_deleted(db, kafka, proxy, start_relay):

@@ -76,7 +76,7 @@ def effects(db):
 
 
 def committed(kafka, group):
-    return {partition: offset for (_, partition), offset in kafka.committed(group).items()}
+    return {partition: offset for (_, partition), offset in kafka.committed(group, group).items()}
 
 
 def test_duplicates_are_skipped_and_replies_commit_with_the_effect(db, kafka, topic, produce, new_inbox):

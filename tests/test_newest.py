@@ -88,7 +88,7 @@ def test_an_erasure_waits_for_the_tombstone_and_leaves_nothing(db, kafka, compac
     send(db, compacted, "waiting", "43")
     delete(db, compacted, "43")
     db.execute("SELECT relay.is_newer('replica', '43', 1)")
-    erase = ("purge", "--queue", compacted, "--key", "43", "--yes")
+    erase = ("purge", "--queue", compacted, "--key", "43", "--since", "30d", "--yes")
     said = relay_cli(*erase, code=1)
     assert "not delivered yet" in said
     assert "in the scopes replica" in said
@@ -109,7 +109,8 @@ def test_an_erasure_says_that_a_tombstone_is_missing_and_can_send_it(db, kafka, 
     relay_cli(*erase, "--tombstone")
     assert last_values(kafka, compacted) == {"43": None, "44": "published"}
     assert rows(db, "SELECT key FROM relay.messages") == [("44",)]
-    assert "no tombstone is known" in relay_cli("purge", "--key", "older than history", "--yes", code=1)
+    assert "no tombstone is known" in relay_cli("purge", "--queue", compacted, "--key", "old", "--yes", code=1)
+    assert "Left" not in relay_cli("purge", "--key", "of another queue", "--yes")
 
 
 def test_a_key_alone_purges_no_undelivered_message(db, topic, start_relay, relay_cli):
@@ -170,6 +171,34 @@ def test_queues_that_share_a_compacted_topic_are_guarded_together(db, compacted,
     send(db, "b", "other", "other")
     wait_drained(db)
     assert "Left alone: 1 message" in relay_cli("replay", "--id", older, "--to", "b", "--yes", code=1)
+    assert "Left alone: 1 message" in relay_cli("replay", "--id", older, "--to", "unused", "--yes", code=1)
+    relay_cli("pause", "b")
+    send(db, "b", "on its way", "k")
+    assert "the key's messages in b" in relay_cli("purge", "--queue", "a", "--key", "k", "--yes", code=1)
+
+
+def test_an_idle_queue_is_guarded_once_its_topic_is_compacted(db, kafka, topic, start_relay, relay_cli):
+    daemon = start_relay()
+    older = send(db, topic, "older", "k")
+    delete(db, topic, "k")
+    wait_drained(db)
+    daemon.stop()
+    db.execute("DELETE FROM relay.destinations")  # as after an upgrade
+    start_relay()
+    kafka.configure_topic(topic, "cleanup.policy", "compact")
+    wait_for(lambda: rows(db, "SELECT FROM relay.destinations WHERE is_compacted"))
+    assert "Left alone: 1 message" in relay_cli("replay", "--id", older, "--yes", code=1)
+
+
+def test_a_value_that_history_has_kept_longer_than_its_tombstone(db, compacted, start_relay, relay_cli):
+    start_relay(
+        {"queue": "kept", "topic": compacted}, {"queue": "not kept", "topic": compacted, "keep_delivered": "0s"}
+    )
+    send(db, "kept", "older", "k")
+    wait_drained(db)
+    delete(db, "not kept", "k")
+    wait_drained(db)
+    assert "Left alone: 1 message" in relay_cli("replay", "--queue", "kept", "--yes", code=1)
 
 
 def test_a_replay_says_that_a_sender_outlasted_it(db, connect, compacted, start_relay, relay_cli):

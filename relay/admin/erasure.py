@@ -1,4 +1,4 @@
-"""A purge, which says what it has left. Given only a key, and perhaps a queue, it erases that key."""
+"""A purge, which says what it has left. Given a key, and no id or state, it erases that key."""
 
 import time
 from collections.abc import Iterator
@@ -22,14 +22,14 @@ class Purge(Operation):
 
     def __init__(self, caller: Caller, selection: Selection, sends_tombstone: bool, scopes: str | None) -> None:
         super().__init__(caller, Action.purge, selection)
-        is_erasure = replace(selection, queue=None) == Selection(key=selection.key)
+        is_erasure = selection.id is None and selection.state is None
         self._key = selection.key if is_erasure else None
         self._sends_tombstone = sends_tombstone
         self._scopes = scopes
         self._lacking: list[str] = []
         self._traces_left: tuple[list[str], list[str]] = ([], [])
         if (sends_tombstone or scopes is not None) and self._key is None:
-            raise RelayError("--tombstone and --versions are for erasing a key: select by --key, and at most --queue")
+            raise RelayError("--tombstone and --versions are for erasing a key: select by --key, not --id or --state")
         if sends_tombstone and (selection.queue is None or {"*", "?"} & set(selection.queue)):
             raise RelayError("--tombstone deletes the key for every consumer, so name one queue with --queue")
 
@@ -64,6 +64,9 @@ class Purge(Operation):
             yield Remark(
                 f"Left: the compacted topic of {queue} may hold the key, as no tombstone is known. {fix}.", True
             )
+        for queue in operating.copies_elsewhere(self._caller, self._selection):
+            text = f"Left: the key's messages in {queue}, which shares the topic or has replayed ones. Purge that too."
+            yield Remark(text, is_shortfall=True)
         versions, backfills = self._traces_left
         if versions:
             yield Remark(

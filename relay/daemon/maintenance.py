@@ -1,4 +1,4 @@
-"""Archives receipts, prunes history and sends the ticks of schedules. A step that fails is just tried later."""
+"""Archives receipts, prunes history, sends ticks and surveys idle queues. A step that fails is just tried later."""
 
 import time
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from relay.daemon.chore import Chore
 from relay.delivery.archiver import Archiver
 from relay.store import housekeeping, schedules
 from relay.store.errors import as_trouble
+from relay.store.queries import Caller
 from relay.store.retrying import DATABASE_ERRORS
 from relay.store.session import Session
 from relay.telemetry import logs
@@ -20,27 +21,37 @@ _GAP_AFTER_ERROR = 1
 
 class Maintenance:
     def __init__(
-        self, database: Database, troubles: Troubles, is_draining: Callable[[], bool], wake: Callable[[], None]
+        self,
+        database: Database,
+        troubles: Troubles,
+        is_draining: Callable[[], bool],
+        survey: Callable[[Caller], float],
+        wake: Callable[[], None],
     ) -> None:
         self._session = Session(database, is_bulky=True)
         self._troubles = troubles
         self._archiver = Archiver(is_draining)
-        self._prune_at = self._tick_at = 0.0
+        # Each returns the seconds until it is due again.
+        self._timed: dict[str, Callable[[Caller], float]] = {
+            "pruning": lambda caller: 0 if housekeeping.prune(caller) else _PRUNE_GAP,
+            "scheduling": schedules.tick,
+            "surveying": survey,
+        }
+        self._due_at = dict.fromkeys(self._timed, 0.0)
         self._failing: set[str] = set()
         self.chore = Chore("maintenance", self._step, self._session, _GAP_AFTER_RECEIPTS, wake)
 
     def _step(self) -> float:
-        archive_in = self._attempt("archiving", lambda: self._archiver.step(self._session))
-        if time.monotonic() >= self._prune_at:
-            prune_in = self._attempt("pruning", lambda: 0 if housekeeping.prune(self._session) else _PRUNE_GAP)
-            self._prune_at = time.monotonic() + prune_in
-        if time.monotonic() >= self._tick_at:
-            self._tick_at = time.monotonic() + self._attempt("scheduling", lambda: schedules.tick(self._session))
-        return max(0, min(archive_in, min(self._prune_at, self._tick_at) - time.monotonic()))
+        archive_in = self._attempt("archiving", self._archiver.step)
+        for job, step in self._timed.items():
+            if time.monotonic() >= self._due_at[job]:
+                pause = self._attempt(job, step)
+                self._due_at[job] = time.monotonic() + pause
+        return max(0, min(archive_in, min(self._due_at.values()) - time.monotonic()))
 
-    def _attempt(self, job: str, step: Callable[[], float]) -> float:
+    def _attempt(self, job: str, step: Callable[[Session], float]) -> float:
         try:
-            pause = step()
+            pause = step(self._session)
         except DATABASE_ERRORS as error:
             if job in self._failing:  # once can be a connection that was closed while idle
                 cause = as_trouble(error).summary

@@ -117,7 +117,13 @@ class Service:
         troubles = self._troubles = Troubles()
         persistence = partial(self._persistence, troubles=troubles, stop=ended)
         heartbeat = Heartbeat(me, config.lease, Session(config.database), persistence("heartbeat"), wake.set)
-        maintenance = Maintenance(config.database, troubles, lambda: pipeline.fetcher.is_draining, wake.set)
+        maintenance = Maintenance(
+            config.database,
+            troubles,
+            lambda: pipeline.fetcher.is_draining,
+            lambda caller: pipeline.survey.step(caller),
+            wake.set,
+        )
         around = Surroundings(
             me,
             lambda: heartbeat.lease,

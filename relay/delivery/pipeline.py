@@ -15,6 +15,7 @@ from relay.delivery.ledger import DatabaseLedger
 from relay.delivery.queues import Queues
 from relay.delivery.recorder import Recorder
 from relay.delivery.rounds import Parcel, Round, hold_back, take_round
+from relay.delivery.survey import Survey
 from relay.kafka import settings
 from relay.kafka.plain import PlainPublisher
 from relay.kafka.producer import Throttle
@@ -71,6 +72,7 @@ class Pipeline:
             Delivery.at_least_once: PlainPublisher(kafka, self._topics, self._may_send, wake),
             Delivery.exactly_once: TransactionalPublisher(shared),
         }
+        self.survey = Survey(config, self._topics.settings_of)
         self.queues = Queues(config, around.me, settings.batch_limit(kafka))
         self.fetcher = Fetcher(around.me, self.queues, around.session("fetcher"), wake)
         self.recorder = Recorder(around.me, around.session("recorder"), wake, around.on_receipts)

@@ -15,6 +15,7 @@ from relay.kafka.topic import Settings, Topic
 
 _TIMEOUT = 3
 _MOST_AT_ONCE = 200
+_TOO_OLD_AFTER = 15
 _DENIAL_HOLDS_FOR = 30  # each one is a line in the broker's log
 _PATIENCE = 10  # after that long without an answer, the topic's queues say what they wait for
 # Only these mean that the settings cannot be had. After any other error a compacted topic must not pass for unknown.
@@ -43,6 +44,13 @@ class TopicSettings:
 
     def get(self, name: str) -> Settings | None:
         return self._known.get(name)
+
+    def is_too_old(self, name: str) -> bool:
+        """To publish by, while newer ones can be had."""
+        known = self._known.get(name)
+        if known is None or known.why_unread or name in self._failing:
+            return False
+        return time.monotonic() > known.asked_at + _TOO_OLD_AFTER
 
     def obstacle(self, name: str) -> Topic | None:
         since, error = self._failing.get(name, (time.monotonic(), ""))
@@ -80,10 +88,11 @@ class TopicSettings:
     def _learn(self, name: str, asked_at: float, answer: Future[dict[str, ConfigEntry]]) -> None:
         try:
             self._known[name] = self._read({key: entry.value for key, entry in answer.result().items()}, asked_at)
+            self._failing.pop(name, None)
         except KafkaException as error:
             if why := _WHY_UNREAD.get(error.args[0].code()):
                 self._known[name] = Settings(why_unread=why, asked_at=asked_at)
-            else:
+            elif error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART or name in self._known:
                 self._failing.setdefault(name, (asked_at, errors.describe(error)))
         finally:
             self._asked.discard(name)

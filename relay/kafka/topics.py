@@ -23,6 +23,7 @@ _LOOKUP_TIMEOUT = 2
 _LOOKUP_TRIES = 3  # one silent broker is not an outage
 _PING_EVERY = 2
 _FRESH_FOR = 5
+_SETTINGS_FRESH_FOR = 2
 _BAD_NEWS_FRESH_FOR = 0.25
 _SERVE_EVERY = 0.5  # token refreshes are delivered only when the client is polled
 _MOST_ONE_BY_ONE = 50
@@ -61,7 +62,18 @@ class Topics:
             return Topic(failure=self.outage)
         if known is None or known.failure:
             return known
+        if self._settings.is_too_old(name):  # the topic may have become compacted
+            self.settings_of(name)
+            return None
         return self._with_settings(name, known, its_settings) if its_settings else self._settings.obstacle(name)
+
+    def settings_of(self, name: str) -> Settings | None:
+        """The last that were found. It asks for them again, which never creates the topic."""
+        known = self._settings.get(name)
+        if not known or time.monotonic() > known.asked_at + _SETTINGS_FRESH_FOR:
+            self._settings.want(name)
+            self._wake.set()
+        return known
 
     def vouch(self) -> None:
         """A producer has just heard from Kafka, or has reason to wait for it. A lookup under way is no outage."""

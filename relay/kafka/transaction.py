@@ -11,8 +11,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
-from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, KafkaError, KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 
 from relay.kafka import settings
 from relay.kafka.ledger import Marker
@@ -114,15 +113,15 @@ class TransactionalProducer:
 
 
 def has_committed(properties: Mapping[str, str], marker: Marker) -> bool:
-    """Ask only once the transaction's id has been fenced."""
-    client = AdminClient(settings.client_settings(properties))
-    question = ConsumerGroupTopicPartitions(
-        marker.group, [TopicPartition(topic, _MARKER_PARTITION) for topic in marker.topics]
-    )
-    [answer] = client.list_consumer_group_offsets(
-        [question], require_stable=True, request_timeout=_READ_TIMEOUT
-    ).values()
-    offsets = answer.result().topic_partitions
+    """Ask only once the transaction's id has been fenced.
+
+    A consumer asks, without joining the group: librdkafka's admin client crashes if the group's coordinator has moved.
+    """
+    own = {"group.id": marker.group, "enable.auto.commit": False, "isolation.level": "read_committed"}
+    with closing(Consumer(settings.client_settings(properties) | own)) as consumer:
+        offsets = consumer.committed(
+            [TopicPartition(topic, _MARKER_PARTITION) for topic in marker.topics], _READ_TIMEOUT
+        )
     for found in offsets:
         if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
             raise KafkaException(found.error)

@@ -61,6 +61,7 @@ class Transactor(Generic[T]):
         self._shared = shared
         self._timeout = timeout
         self._identity: Identity | None = None
+        self._cluster = ""  # for which it was claimed
         self._producer: TransactionalProducer | None = None
         self._is_fenced = False  # the producer has its epoch
         self._failed_fences = 0
@@ -115,7 +116,7 @@ class Transactor(Generic[T]):
         try:
             if self._producer and self._is_fenced:
                 self._producer.serve()
-                if self._producer.timeout == self._timeout.seconds:
+                if self._producer.timeout == self._timeout.seconds and not self._is_on_another_cluster():
                     return True
                 self._drop_producer()
             if not (shared.may_send() and (identity := self._claim())):
@@ -137,10 +138,15 @@ class Transactor(Generic[T]):
 
     def _claim(self) -> Identity | None:
         is_shared = len(self._fenced_at) == _FENCES_TO_MOVE and self._fenced_at[0] > time.monotonic() - _FENCES_WITHIN
-        if self._identity is None or (is_shared and not (self._producer or self.job)):
-            self._identity = self._shared.ledger.claim(self._shared.topics.cluster_id or "", instead_of=self._identity)
+        is_free_to_move = not (self._producer or self.job)
+        if self._identity is None or (is_free_to_move and (is_shared or self._is_on_another_cluster())):
+            self._cluster = self._shared.topics.cluster_id or ""
+            self._identity = self._shared.ledger.claim(self._cluster, instead_of=self._identity)
             self._fenced_at.clear()
         return self._identity
+
+    def _is_on_another_cluster(self) -> bool:
+        return self._cluster != (self._shared.topics.cluster_id or "")
 
     def _explain(self, error: Exception) -> Failure:
         shared = self._shared

@@ -29,11 +29,8 @@ def read(record: Record) -> InboxMessage:
         headers = {name: _text(value) for name, value in dict(record.headers() or ()).items()}
     except (SystemError, UnicodeDecodeError):
         headers = {_UNREADABLE: "the name of one of the record's headers is not UTF-8"}
-    key, value, place = (
-        record.key(),
-        record.value(),
-        (record.partition() or 0, record.offset() or 0, record.timestamp()[1]),
-    )
+    key, value = record.key(), record.value()
+    place = record.partition() or 0, record.offset() or 0, record.timestamp()[1]
     size = sum(len(part or "") for part in (key, value, *headers, *headers.values()))
     topic, epoch = str(record.topic()), record.leader_epoch()
     return InboxMessage(headers.get("id"), topic, _text(key), value, headers, 1, *place, key, epoch, size)

@@ -68,3 +68,7 @@ def claim_lanes(caller: Caller, me: UUID, claims: Sequence[Claim]) -> dict[str, 
 
 def note_destinations(caller: Caller, destinations: Sequence[Destination]) -> None:
     caller.call("note_destinations", destinations=as_json([each._asdict() for each in destinations]))
+
+
+def used_queues(caller: Caller, after: str, most: int) -> list[str]:
+    return [queue for (queue,) in caller.call("used_queues", after=after, most=most)]

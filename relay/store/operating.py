@@ -175,6 +175,10 @@ def lacks_tombstone(caller: Caller, selection: Selection) -> list[str]:
     return [queue for (queue,) in caller.call("lacks_tombstone", selection=selection.as_json())]
 
 
+def copies_elsewhere(caller: Caller, selection: Selection) -> list[str]:
+    return [queue for (queue,) in caller.call("copies_elsewhere", selection=selection.as_json())]
+
+
 def send_tombstone(caller: Caller, queue: str, key: str) -> None:
     caller.call("send_tombstone", queue=queue, key=key)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,6 @@ from uuid import uuid4
 from confluent_kafka import (
     OFFSET_BEGINNING,
     Consumer,
-    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     Message,
@@ -213,16 +213,22 @@ class Kafka:
         """Of offsets. The end of a transaction takes one too."""
         return sum(self.ends(*topics).values())
 
-    def committed(self, group: str) -> dict[tuple[str, int], int]:
-        [offsets] = self.admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions(group)]).values()
-        try:
-            return {(place.topic, place.partition): place.offset for place in offsets.result().topic_partitions}
-        except KafkaException:  # the coordinator is still loading
-            return {}
+    def committed(self, group: str, *topics: str) -> dict[tuple[str, int], int]:
+        """Through a consumer: librdkafka's admin client crashes while the group's coordinator is loading."""
+        places = [TopicPartition(*place) for place in self.ends(*topics)]
+        with closing(Consumer(self.client_settings | {"group.id": group, "enable.auto.commit": False})) as consumer:
+            try:
+                return {
+                    (each.topic, each.partition): each.offset
+                    for each in consumer.committed(places, 5)
+                    if each.offset >= 0
+                }
+            except KafkaException:
+                return {}
 
     def wait_consumed(self, group: str, *topics: str) -> None:
         def caught_up() -> bool:
-            committed = self.committed(group)
+            committed = self.committed(group, *topics)
             return all(committed.get(place, 0) >= end for place, end in self.ends(*topics).items())
 
         wait_for(caught_up, f"the group {group} to catch up", timeout=300, every=0.3)

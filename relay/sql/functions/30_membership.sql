@@ -95,3 +95,20 @@ BEGIN
     SET topic = excluded.topic, delivery = excluded.delivery, reason = excluded.reason, is_compacted = excluded.is_compacted
     WHERE d IS DISTINCT FROM excluded;
 END $$;
+
+-- The next queues, by name, that have gone to Kafka. Plan: one probe of history's primary key for each.
+CREATE OR REPLACE FUNCTION relay.used_queues(after text, most integer) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    WITH RECURSIVE in_history (name) AS (
+        SELECT after COLLATE "C"
+        UNION ALL
+        SELECT (SELECT queue FROM relay.history WHERE queue > name ORDER BY queue, first_seq LIMIT 1)
+        FROM in_history WHERE name IS NOT NULL
+    ), used (name) AS (
+        (SELECT name FROM in_history WHERE name > after AND name NOT IN (SELECT name FROM relay.queues) LIMIT most)
+        UNION
+        (SELECT queue FROM relay.destinations WHERE queue > after ORDER BY queue LIMIT most)
+    )
+    SELECT used.name COLLATE "default" FROM used WHERE relay.is_readable(used.name) ORDER BY used.name LIMIT most;
+END $$;

@@ -1,7 +1,7 @@
 -- How a relay finds work that its scans do not: new queues, and scheduled messages that have come due.
 
--- Queues that have rows, and are neither pull queues nor known. No locks. Plan: one probe of the primary key
--- in each gap between known names, so the deleted rows of known queues are never walked over.
+-- Queues that have rows or are in doubt, and are neither pull queues nor known. No locks. Plan: one probe of the primary
+-- key in each gap between known names, so the deleted rows of known queues are never walked over.
 CREATE OR REPLACE FUNCTION relay.discover(known text[], most integer) RETURNS SETOF text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -18,7 +18,9 @@ BEGIN
         END, g.next
         FROM gaps g WHERE g.name IS NOT NULL
     )
-    (SELECT name FROM gaps WHERE name IS NOT NULL AND relay.is_readable(name) EXCEPT SELECT name FROM skipped) LIMIT most;
+    (SELECT name FROM gaps WHERE name IS NOT NULL AND relay.is_readable(name)
+     UNION SELECT unnest(queues) FROM relay.in_doubt
+     EXCEPT SELECT name FROM skipped) LIMIT most;
 END $$;
 
 -- Promotes due messages of these queues, and returns the seconds until the next is due. Plan: outbox_due.

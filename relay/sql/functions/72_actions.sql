@@ -228,6 +228,32 @@ BEGIN
     END IF;
 END $$;
 
+-- A further condition on the row `m`: that no Kafka transaction has it on its way.
+CREATE OR REPLACE FUNCTION relay.unless_pending() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN format(' AND NOT m.seq <@ %L::int8multirange', (
+        SELECT coalesce(range_agg(run), '{}')
+        FROM relay.pending_receipts, unnest(seqs) of_queue (runs), unnest(of_queue.runs) run));
+END $$;
+
+-- True, after a pause, if a Kafka transaction has selected messages on their way. It raises if that has gone on for long.
+CREATE OR REPLACE FUNCTION relay.wait_for_pending(condition text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    oldest timestamptz;
+BEGIN
+    EXECUTE format($query$
+        SELECT min(p.written_at) FROM relay.pending_receipts p, unnest(p.queues, p.seqs) part (queue, seqs) WHERE EXISTS (
+            SELECT FROM relay.waiting m WHERE m.queue = part.queue AND m.stage = 'push'
+              AND m.seq BETWEEN lower(part.seqs) AND upper(part.seqs) AND m.seq <@ part.seqs AND %s OFFSET 0)
+        $query$, condition) INTO oldest;
+    IF oldest < clock_timestamp() - interval '5 s' THEN
+        PERFORM relay.refuse('a Kafka transaction whose outcome is not known yet may have delivered some of these messages',
+                             'They were left alone. Run it again once a relay has found out.');
+    END IF;
+    PERFORM pg_sleep(0.05) WHERE oldest IS NOT NULL;
+    RETURN oldest IS NOT NULL;
+END $$;
+
 -- The first step of act(): checks what is asked, and lists the parts to go through. The outbox comes before the receipts
 -- and history, so a message that is delivered meanwhile is still met.
 CREATE OR REPLACE FUNCTION relay.plan_action(action text, selection jsonb, target text, dry_run boolean, condition text)
@@ -238,7 +264,8 @@ DECLARE
     sends_again boolean := action IN ('retry', 'move', 'replay');
     guards_newest boolean := sends_again AND selection -> 'allow_older' IS DISTINCT FROM 'true' AND EXISTS (
         SELECT FROM relay.destinations d WHERE d.is_compacted
-          AND CASE WHEN target IS NULL THEN relay.matches(d.queue, coalesce(given ->> 'queue', '*')) ELSE d.queue = target END);
+          AND CASE WHEN relay.known_queue(target) IS NULL THEN relay.matches(d.queue, coalesce(given ->> 'queue', '*'))
+                   ELSE d.queue = target END);
     superseded int8multirange;
     parts text[] := '{}';
 BEGIN
@@ -248,15 +275,6 @@ BEGIN
         PERFORM relay.refuse('select some messages by id, queue, key, state or time', 'The queue * selects them all.');
     ELSIF action = 'move' OR target IS NOT NULL THEN
         PERFORM relay.check_queue_name(target);
-    END IF;
-    -- Under another number or in another state, a message would miss its receipt and be published twice.
-    IF action IN ('discard', 'move') AND EXISTS (
-        SELECT FROM relay.pending_receipts p JOIN relay.transactional_ids t ON t.id = p.transactional_id, unnest(p.queues) q
-        WHERE relay.matches(q, coalesce(given ->> 'queue', '*'))
-          AND NOT EXISTS (SELECT FROM relay.relays r WHERE r.id = t.relay AND r.expires_at > statement_timestamp())
-    ) THEN
-        PERFORM relay.refuse('a relay has gone in the middle of a Kafka transaction, which may have delivered these messages',
-                             'Start a relay, which finds out, or select another queue.');
     END IF;
     IF sends_again AND NOT dry_run THEN
         PERFORM relay.mend_numbering();  -- it draws numbers
@@ -288,8 +306,9 @@ CREATE OR REPLACE FUNCTION relay.act(
 DECLARE
     started timestamptz := coalesce((progress ->> 'started')::timestamptz, clock_timestamp());
     condition text := format('%s AND m.created_at <= %L', relay.condition(selection), started);
-    is_erasure boolean := action = 'purge' AND selection ->> 'key' IS NOT NULL
-                          AND jsonb_strip_nulls(selection) - 'key' - 'queue' = '{}';
+    is_erasure boolean := action = 'purge' AND selection ->> 'key' IS NOT NULL AND NOT jsonb_strip_nulls(selection) ?| '{id,state}';
+    -- Under another number or in another state, a message of a Kafka transaction would be published twice.
+    avoids_pending boolean := action IN ('discard', 'move') AND NOT dry_run;
     beginning CONSTANT jsonb := '["", "dead", 0]';
     place jsonb := progress -> 'place';  -- within the first of the parts
     met boolean;
@@ -306,9 +325,14 @@ BEGIN
         IF is_erasure THEN  -- its tombstone is what erases the key downstream
             condition := condition || ' AND (m.stage = ''dead'' OR NOT m.tombstone)';
         END IF;
-        SELECT * INTO place, count, met FROM relay.act_on_waiting(action, condition, target, dry_run, coalesce(place, beginning));
+        SELECT * INTO place, count, met FROM relay.act_on_waiting(
+            action, condition || CASE WHEN avoids_pending THEN relay.unless_pending() ELSE '' END, target, dry_run,
+            coalesce(place, beginning));
         -- A message that changes state moves in the index, perhaps behind the walk: walk until none is met.
         again := again IS TRUE OR met AND NOT dry_run AND action <> 'retry' AND selection ->> 'state' IS NULL;
+        IF place IS NULL AND avoids_pending AND NOT again THEN
+            again := relay.wait_for_pending(condition);
+        END IF;
         IF place IS NULL AND again THEN
             SELECT beginning, false INTO place, again;
         END IF;

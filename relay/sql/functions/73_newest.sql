@@ -12,7 +12,7 @@ SELECT d.topic, m.* FROM relay.destinations d, LATERAL (
 ) m WHERE d.is_compacted AND m.key IS NOT NULL;
 
 -- A purge is about to remove the delivered messages that meet the condition. This notes the older ones of their keys
--- that it leaves, which would otherwise pass for the newest. It keeps numbers, not keys. It reads the topics' history.
+-- that it leaves, which would otherwise pass for the newest. It keeps numbers, not keys. It reads all of history.
 CREATE OR REPLACE FUNCTION relay.note_outdated(selection jsonb, condition text) RETURNS void
 LANGUAGE plpgsql SET work_mem = '64MB' AS $$
 BEGIN
@@ -22,18 +22,22 @@ BEGIN
                 SELECT key, seq, version FROM relay.archived m WHERE queue = d.queue AND %1$s
                 UNION ALL SELECT key, seq, version FROM relay.receipted m WHERE queue = d.queue AND %1$s) m
             WHERE d.is_compacted AND relay.matches(d.queue, $1) GROUP BY d.topic, m.key
-        ), kept AS (
-            SELECT d.topic, m.key, coalesce(m.version, m.seq) AS version FROM relay.destinations d, LATERAL (
-                SELECT key, seq, version FROM relay.archived m WHERE queue = d.queue AND (%1$s) IS NOT TRUE
-                UNION ALL SELECT key, seq, version FROM relay.receipted m WHERE queue = d.queue AND (%1$s) IS NOT TRUE) m
-            WHERE d.topic IN (SELECT topic FROM purged)
-            UNION ALL
-            SELECT NULL, key, coalesce(version, seq) FROM relay.undelivered  -- these can be moved to any topic
+        ), kept AS (  -- of any queue, since they can be moved or replayed to any topic
+            SELECT key, seq, version FROM relay.archived m WHERE (%1$s) IS NOT TRUE
+            UNION ALL SELECT key, seq, version FROM relay.receipted m WHERE (%1$s) IS NOT TRUE
+            UNION ALL SELECT key, seq, version FROM relay.undelivered
         )
         INSERT INTO relay.outdated
-        SELECT p.topic, range_agg(int8range(k.version, k.version + 1)) FROM purged p JOIN kept k USING (key)
-        WHERE EXISTS (TABLE purged) AND k.version < p.version AND coalesce(k.topic, p.topic) = p.topic GROUP BY p.topic
+        SELECT p.topic, range_agg(int8range(k.version, k.version + 1))
+        FROM purged p JOIN (SELECT key, coalesce(version, seq) AS version FROM kept) k USING (key)
+        WHERE EXISTS (TABLE purged) AND k.version < p.version GROUP BY p.topic
         $query$, condition) USING coalesce(selection ->> 'queue', '*');
+END $$;
+
+-- The name, if it is known where that queue goes. Any other may be routed to the very topic that the messages came from.
+CREATE OR REPLACE FUNCTION relay.known_queue(given text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT queue FROM relay.destinations WHERE queue = given UNION SELECT name FROM relay.queues WHERE name = given);
 END $$;
 
 -- The numbers of the selected messages that the action must leave alone: their key has a newer message that is not
@@ -42,41 +46,40 @@ CREATE OR REPLACE FUNCTION relay.superseded(action text, condition text, target 
 LANGUAGE plpgsql STABLE SET work_mem = '64MB' AS $$
 DECLARE
     numbers int8multirange;
-    selected text := 'SELECT queue, key, seq, version FROM %s m WHERE %s AND %s';
+    selected text := 'SELECT queue, key, seq, version, delivered_at FROM %s m WHERE %s AND %s';
 BEGIN
     EXECUTE format($query$
         WITH chosen AS MATERIALIZED (
             SELECT d.topic, m.key, m.seq, coalesce(m.version, m.seq) AS version,
-                   -- What was delivered after a message is kept as long as it is.
-                   $2 = 'replay' AND m.queue = d.queue AS is_in_history
+                   CASE WHEN m.queue = d.queue THEN m.delivered_at END AS delivered_at
             FROM (%s) m JOIN relay.destinations d ON d.queue = coalesce($1, m.queue)
             WHERE m.key IS NOT NULL AND d.is_compacted
         ), known AS (
-            SELECT topic, key, seq, version, is_in_history FROM chosen
+            SELECT topic, key, seq, version, delivered_at FROM chosen
             UNION ALL
-            SELECT topic, key, NULL, version, false FROM relay.compacted_messages
+            SELECT topic, key, NULL, version, NULL FROM relay.compacted_messages
             WHERE topic = ANY (ARRAY(SELECT DISTINCT topic FROM chosen)) AND last_seq >= (SELECT min(version) FROM chosen)
         ), keys AS (
             SELECT topic, array_agg(seq) FILTER (WHERE seq IS NOT NULL) AS seqs, max(version) AS newest,
-                   max(version) FILTER (WHERE seq IS NOT NULL) AS newest_chosen, bool_or(is_in_history) AS is_in_history
+                   max(version) FILTER (WHERE seq IS NOT NULL) AS newest_chosen,
+                   coalesce(max(delivered_at), '-infinity') AS delivered_at
             FROM known GROUP BY topic, key
         ), ends AS MATERIALIZED (
-            SELECT c.topic, (
-                SELECT max(f.last_seq) FROM relay.forgotten f
-                WHERE f.queue = '' OR f.queue IN (SELECT queue FROM relay.destinations WHERE topic = c.topic)) AS last_seq
-            FROM (SELECT DISTINCT topic FROM chosen) c
+            SELECT d.topic, max(f.last_seq) AS last_seq, max(f.delivered_at) AS delivered_at
+            FROM relay.destinations d JOIN relay.forgotten f ON f.queue IN (d.queue, '')
+            WHERE d.topic IN (SELECT topic FROM chosen) GROUP BY d.topic
         )
-        SELECT range_agg(int8range(seq, seq + 1)) FROM keys JOIN ends USING (topic), unnest(seqs) seq
-        WHERE newest > newest_chosen OR NOT is_in_history AND newest_chosen < ends.last_seq
+        SELECT range_agg(int8range(seq, seq + 1)) FROM keys LEFT JOIN ends USING (topic), unnest(seqs) seq
+        WHERE newest > newest_chosen OR newest_chosen < ends.last_seq AND keys.delivered_at <= ends.delivered_at
            OR EXISTS (SELECT FROM relay.outdated o WHERE o.topic = keys.topic AND o.versions @> newest_chosen)
         $query$,
         CASE action
             WHEN 'retry' THEN format(selected, 'relay.waiting', condition, 'stage = ''dead''')
-            WHEN 'move' THEN format(selected, 'relay.waiting', condition, 'stage IN (''push'', ''pull'') AND queue <> $1')
+            WHEN 'move' THEN format(selected, 'relay.waiting', condition, 'stage IN (''push'', ''pull'') AND queue <> ' || quote_literal(target))
             ELSE format(selected, 'relay.receipted', condition, 'is_shown AND ' || relay.is_original())
                  || ' UNION ALL ' || format(selected, 'relay.archived', condition, relay.is_original())
         END)
-    INTO numbers USING target, action;
+    INTO numbers USING relay.known_queue(target);
     RETURN numbers;
 END $$;
 

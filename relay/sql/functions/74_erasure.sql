@@ -1,15 +1,29 @@
 -- What an erasure needs to know besides its purge. Each of these reads the queues' whole history.
 
 -- The queues whose compacted topics may still hold a value for the selected key: the last of its messages that is
--- known to have gone, or that a purge leaves, is no tombstone. History may not reach back to its value.
+-- known to have gone, or that a purge leaves, is no tombstone. History may not reach back to its value, so a
+-- queue that is selected by name counts even if it has no message of the key.
 CREATE OR REPLACE FUNCTION relay.lacks_tombstone(selection jsonb) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
     SELECT d.queue FROM relay.destinations d
-    WHERE d.is_compacted AND relay.matches(d.queue, coalesce(selection ->> 'queue', '*')) AND (
-        SELECT m.tombstone FROM relay.compacted_messages m WHERE m.topic = d.topic AND m.key = selection ->> 'key'
-        ORDER BY m.seq DESC LIMIT 1) IS NOT TRUE
+    WHERE d.is_compacted AND relay.matches(d.queue, coalesce(selection ->> 'queue', '*')) AND coalesce((
+        SELECT NOT m.tombstone FROM relay.compacted_messages m WHERE m.topic = d.topic AND m.key = selection ->> 'key'
+        ORDER BY m.delivered_at DESC, m.seq DESC LIMIT 1), d.queue = selection ->> 'queue')
     ORDER BY d.queue;
+END $$;
+
+-- Other queues that have messages of the selected key which go to the same topic, or were replayed from its queues.
+CREATE OR REPLACE FUNCTION relay.copies_elsewhere(selection jsonb) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    glob text := coalesce(selection ->> 'queue', '*');
+BEGIN
+    RETURN QUERY
+    SELECT DISTINCT relay.legible(m.queue) COLLATE "default" FROM relay.messages m
+    WHERE glob <> '*' AND m.key = selection ->> 'key' AND NOT relay.matches(m.queue, glob) AND (
+        relay.matches(m.headers ->> 'relay-replay', glob) OR m.queue IN (
+            SELECT other.queue FROM relay.destinations d JOIN relay.destinations other USING (topic)
+            WHERE relay.matches(d.queue, glob)));
 END $$;
 
 -- The undelivered messages of a selection, by queue. `is_moving`: a relay is there to publish them.

@@ -11,6 +11,9 @@ SELECT relay.leave(%(me)s) IS NULL
 -- name: claim_lanes
 SELECT * FROM relay.claim_lanes(%(me)s, %(queues)s::text[], %(wanted)s::bigint[], %(busy)s::bigint[])
 
+-- name: used_queues
+SELECT relay.used_queues(%(after)s, %(most)s)
+
 -- name: note_destinations
 SELECT relay.note_destinations(%(destinations)s::jsonb) IS NULL
 

@@ -62,3 +62,6 @@ SELECT * FROM relay.forget_ids(%(scope)s, %(id)s::text, %(since)s::timestamptz, 
 
 -- name: reopen_versions
 SELECT relay.reopen_versions(%(scope)s, %(reached)s::text)
+
+-- name: copies_elsewhere
+SELECT relay.copies_elsewhere(%(selection)s)
