@@ -7,6 +7,7 @@ import pytest
 
 from helpers import ROOT
 from runs.chaos.checker import Arrival, Report, Write, check
+from runs.chaos_receivers.checker import check as check_receivers
 from stack import tools
 
 WRITES = {
@@ -78,3 +79,20 @@ def test_a_short_chaos_run():
     assert summary["delivered"] > 10_000
     for report in (summary, summary["java_default_consumer"]):
         assert not any(report[name] for name in ("lost", "phantom", "early", "out_of_order", "repeated", "stale_keys"))
+
+
+@pytest.mark.parametrize(
+    ("effects", "dead", "found"),
+    [
+        ([1, 2], [3], {}),
+        ([1], [3], {"lost": [2]}),
+        ([1, 2, 2], [3], {"repeated": [2]}),
+        ([1, 2, 3], [3], {"phantom": [3]}),
+        ([2, 1], [3], {"out_of_order": [1]}),
+        ([1], [2, 3], {"innocent_dead": [2]}),
+        ([1, 2], [], {"guilty_not_dead": [3]}),
+    ],
+)
+def test_the_checker_of_receivers(effects, dead, found):
+    report = check_receivers({1: "works", 2: "is slow", 3: "crashes"}, [(number, "k") for number in effects], dead)
+    assert {name: numbers for name, numbers in report.items() if numbers} == found

@@ -21,7 +21,7 @@ LEASE = 3
 _NO_QUOTA = 2**40
 
 
-def _kill(servers: Sequence[Server]) -> Fault:
+def kill(servers: Sequence[Server]) -> Fault:
     def fault(random: Random) -> None:
         server = random.choice(servers)
         server.kill()
@@ -31,7 +31,7 @@ def _kill(servers: Sequence[Server]) -> Fault:
     return fault
 
 
-def _freeze(servers: Sequence[Server]) -> Fault:
+def freeze(servers: Sequence[Server]) -> Fault:
     def fault(random: Random) -> None:
         server = random.choice(servers)
         server.freeze()
@@ -41,7 +41,7 @@ def _freeze(servers: Sequence[Server]) -> Fault:
     return fault
 
 
-def _cut(proxies: Sequence[Proxy]) -> Fault:
+def cut(proxies: Sequence[Proxy]) -> Fault:
     def fault(random: Random) -> None:
         proxy = random.choice(proxies)
         proxy.refusing = True
@@ -115,9 +115,9 @@ def plan(
         kafka.set_producer_quota("outbox-relay", _NO_QUOTA)
 
     return [
-        {"kill relay": _kill(relays), "freeze relay": _freeze(relays), "cut from PostgreSQL": _cut(to_postgres)}
-        | {"kill PostgreSQL": _kill([postgres]), "freeze PostgreSQL": _freeze([postgres])},
-        {"kill broker": _kill(kafka.brokers), "freeze broker": _freeze(kafka.brokers), "cut from Kafka": _cut(to_kafka)}
+        {"kill relay": kill(relays), "freeze relay": freeze(relays), "cut from PostgreSQL": cut(to_postgres)}
+        | {"kill PostgreSQL": kill([postgres]), "freeze PostgreSQL": freeze([postgres])},
+        {"kill broker": kill(kafka.brokers), "freeze broker": freeze(kafka.brokers), "cut from Kafka": cut(to_kafka)}
         | {"change leaders": change_leaders, "lower size limit": lower_size_limit, "throttle": throttle},
         {f"late {kind.name}": _deliver_late(to_kafka, kind, holds) for kind in Request},
         {"lock rows": _lock_rows(url)},
