@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, sessionmaker
 
 import relay
-from helpers import fill, one, rows, running, send, states, wait_states
+from helpers import cli, fill, one, rows, running, send, states, wait_states
 from relay import testing
 from stack.process import Program, wait_for
 
@@ -75,6 +75,17 @@ def test_a_write_commits_with_the_ack_however_the_session_is_bound(driver, bound
     assert effects(db) == sorted(committed) == [1, 3, 5]
 
 
+def test_what_a_listener_adds_during_the_flush_is_written_too(db, url):
+    sessions = sessionmaker(create_engine(address(url)).execution_options(logging_token="of the application"))
+    audits = [Effect(number=2)]
+    event.listen(sessions, "after_flush_postexec", lambda session, _: audits and session.add(audits.pop()))
+    worker = relay.Worker(sessions)
+    worker.handler("q")(lambda session, message: session.add(Effect(number=1)))
+    send(db, "q")
+    testing.drain(worker)
+    assert effects(db) == [1, 2]
+
+
 def test_a_write_to_a_second_engine_is_refused(db, url):
     worker = relay.Worker(sessionmaker(create_engine(address(url)), binds={Base: create_engine(address(url))}))
     worker.handler("q")(lambda session, message: session.add(Effect(number=1)))
@@ -121,6 +132,8 @@ SETTINGS = """
 import os, psycopg
 options = psycopg.conninfo.conninfo_to_dict(os.environ["URL"])
 DATABASES = {"default": {"ENGINE": "django.db.backends.postgresql", "NAME": options.pop("dbname"), "OPTIONS": options}}
+DATABASES["default"]["AUTOCOMMIT"] = "NO_AUTOCOMMIT" not in os.environ
+options |= {"pool": True} if "POOL" in os.environ else {}
 INSTALLED_APPS = ["django.contrib.contenttypes"]
 """
 JOBS = """
@@ -142,6 +155,7 @@ import pytest, relay
 @pytest.mark.parametrize("again", range(2))
 {mark}
 def test_it(outbox, again):
+    assert "{transaction}".count("atomic") == outbox.conn.cursor().execute("SELECT (current_database() ~ '^test_')::int").fetchone()[0]
     outbox.create_queue("q")
     assert outbox.sent() == []
     with {transaction}:
@@ -170,6 +184,16 @@ def test_a_django_hook_that_raises_costs_no_other_its_own(batch, db, project):
     assert states(db) == {"delivered": 100, "ready": 100}
 
 
+def test_django_with_a_pool_smaller_than_the_concurrency(db, project):
+    fill(db, "q", 40, keys=0)
+    with Program(sys.executable, "-m", "relay", "worker", "jobs:worker", POOL="1", **project):
+        wait_for(lambda: len(effects(db)) == 40, timeout=25)  # under the pool's own timeout
+
+
+def test_django_without_autocommit_is_refused(project):
+    assert "AUTOCOMMIT off" in cli("worker", "jobs:worker", code=2, NO_AUTOCOMMIT="1", **project)
+
+
 def test_a_django_worker_whose_idle_connections_were_ended_loses_no_attempt(db, project):
     others = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     with Program(sys.executable, "-m", "relay", "worker", "jobs:worker", **project):
@@ -180,7 +204,7 @@ def test_a_django_worker_whose_idle_connections_were_ended_loses_no_attempt(db, 
     assert rows(db, "SELECT DISTINCT attempts FROM relay.messages WHERE queue = 'q'") == [(1,)]
 
 
-@pytest.mark.parametrize("kind", ["a URL", "django_db", "django_db(transaction=True)"])
+@pytest.mark.parametrize("kind", ["a URL", "django_db", "django_db(transaction=True)", "unmarked"])
 def test_the_fixture_gives_each_test_a_clean_outbox(kind, new_database, project, tmp_path):
     if kind == "a URL":
         project = {
@@ -191,7 +215,7 @@ def test_the_fixture_gives_each_test_a_clean_outbox(kind, new_database, project,
         parts = {"setup": setup, "mark": "", "transaction": "outbox.conn.transaction()"}
     else:
         setup = "from django.db.transaction import atomic\nfrom jobs import worker"
-        parts = {"setup": setup, "mark": f"@pytest.mark.{kind}", "transaction": "atomic()"}
+        parts = {"setup": setup, "mark": f"@pytest.mark.{kind}" * (kind != "unmarked"), "transaction": "atomic()"}
     (tmp_path / "test_users.py").write_text(USERS_TESTS.format(**parts))
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, env=os.environ | project, capture_output=True, text=True

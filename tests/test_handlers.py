@@ -179,6 +179,30 @@ def test_a_handler_that_exits_only_fails(is_async, db, worker):
     assert one(db, "SELECT last_error FROM relay.messages") == "SystemExit: 3"
 
 
+def test_an_exception_that_is_its_own_cause(db, worker):
+    @worker.handler("q", transactional=False)
+    def handle(message):
+        error = ValueError()
+        raise error from error
+
+    declare(db, max_attempts=1)
+    send(db, "q")
+    with running(worker):
+        wait_states(db, dead=1)
+
+
+def test_an_async_handler_that_blocks_past_its_timeout_gives_its_connection_back(db, url):
+    worker = relay.Worker(url, concurrency=1)
+
+    @worker.handler("q", timeout=0.5)
+    async def handle(tx, message):
+        time.sleep(message.attempts == 1)
+
+    send(db, "q")
+    with running(worker):
+        wait_drained(db)
+
+
 def test_slow_work_with_its_own_slots_starves_nothing(db, worker, released):
     declare(db, "slow")
     worker.handler("slow", concurrency=2)(lambda tx, message: released.wait())

@@ -300,12 +300,13 @@ def test_a_topic_that_is_made_again_is_read_from_its_start(strategy, db, url, ka
 
 
 CRASHING = """
-import os, sys, relay
+import os, sys, time, relay
 url, bootstrap, topic = sys.argv[1:]
 inbox = relay.Inbox(url, {"bootstrap.servers": bootstrap, "group.instance.id": "only"}, group=topic)
 @inbox.handler(topic, retry_queue="later")
 def handle(tx, message):
-    if message.payload == 5:
+    time.sleep(0.5 if message.payload < 0 else 0.1 * (message.payload == 0))
+    if message.payload == 0:
         os._exit(9)
     tx.execute("INSERT INTO effects (value) VALUES (%s)", [message.payload])
 inbox.run()
@@ -314,7 +315,8 @@ inbox.run()
 
 def test_a_record_that_ends_the_process_moves_to_the_retry_queue(db, url, kafka, topic, produce, new_inbox):
     db.execute("SELECT relay.create_queue('later'); SELECT relay.pause('later')")
-    produce(*range(10))
+    produce(*range(9))
+    produce(-1, partition=1)
     with Program(sys.executable, "-c", CRASHING, url, kafka.bootstrap, topic) as program:
         wait_for(lambda: (program.is_running or program.start()) and len(effects(db)) == 9, timeout=120)
     assert "the process has ended 3 times" in one(db, "SELECT last_error FROM relay.messages")

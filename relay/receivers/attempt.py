@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from functools import partial
 from typing import Any
 
@@ -48,7 +48,7 @@ class Attempts:
             error = raised
         finally:
             if transaction:
-                await transaction.close()
+                await self.close(job, transaction)
         return Outcome(_ending(error, transaction), error)
 
     async def begin(self, job: Job, is_second_try: bool = False) -> tuple[Transaction, Any]:
@@ -60,7 +60,7 @@ class Attempts:
         try:
             return transaction, await transaction.begin(name, parameters)
         except BaseException as error:
-            await transaction.close()
+            await self.close(job, transaction)
             if is_second_try or job.is_abandoned or not (transaction.is_cut_off and isinstance(error, Exception)):
                 raise
         return await self.begin(job, is_second_try=True)
@@ -81,6 +81,10 @@ class Attempts:
             if sqlstate(error) == TRANSACTION_ENDED:
                 raise TransactionError(describe(error)) from None
             raise
+
+    async def close(self, job: Job, transaction: Transaction) -> None:
+        """A cancellation must not keep the connection from going back."""
+        await (asyncio.shield(transaction.close()) if job.handler.is_async else transaction.close())
 
     def tell(self, error: BaseException, message: Message) -> None:
         """Shows the exception to the application's hook, as the one that is being handled."""
@@ -113,16 +117,23 @@ class Attempts:
         with traces.processing("postgresql" if job.tokens else "kafka", message.queue, message.id, message.headers):
             result = job.handler.function(*tx, message)
             if job.handler.is_async:
-                await result
-            elif result is not None and isinstance(result, Awaitable):  # it would be acked without having run
+                result = await result
+            if result is not None and _has_not_run(result, job.handler.is_async):
                 getattr(result, "close", lambda: None)()
-                raise TypeError("the handler returned an awaitable: declare it, and any wrapper, with `async def`")
+                raise TypeError(
+                    "the handler returned work that has not run: it lacks `async def` or `await`, or yields"
+                )
 
     def _hook_failed(self, message: Message, error: BaseException) -> None:
         logs.event(
             "hook.failed", logging.WARNING, hook="on_commit", queue=message.queue, id=message.id, error=loggable(error)
         )
         self.tell(error, message)
+
+
+def _has_not_run(result: object, is_async: bool) -> bool:
+    """An async handler may return what only happens to be awaitable, such as a session's result."""
+    return isinstance(result, Generator | AsyncGenerator | (Coroutine if is_async else Awaitable))
 
 
 def _end_if_abandoned(job: Job) -> None:

@@ -43,7 +43,7 @@ class Acking:
                 await self._attempts.commit(self._job, self._transaction)
                 self._job.messages[0].is_acked = True
         finally:
-            await self._transaction.close()
+            await self._attempts.close(self._job, self._transaction)
 
     def __enter__(self) -> Any:
         if self._job.handler.is_async:

@@ -20,6 +20,7 @@ from relay.telemetry import logs
 
 _RETRY_FIRST, _RETRY_MAX = 0.25, 30
 _LAPSES_TO_BE_GUILTY = 3  # by then it has run alone
+_WAIT_FOR_A_TURN = 0.1
 _FAILURES_TO_BE_STUCK = 2
 _ASKED_FOR = RelayError("set aside by an operator")
 
@@ -59,12 +60,18 @@ class Partition:
             self._is_dropped = True
             if self.job and not self.job.started_at:
                 self._parts.slots.abandon(self.job, NOT_BEGUN)
+        if self._lapses is not None and self._lapses < _LAPSES_TO_BE_GUILTY:  # this is no crash
+            try:
+                receiving.clear_start(self._parts.database, self._subscription.scope, self.number)
+            except Exception as error:
+                log_error(error)
 
     def step(self, offsets_to_skip: set[int]) -> None:
         """Does what needs the database, and starts a job if none is under way."""
         with self._parts.slots.lock:
             is_skipped = bool(self.records) and self.records[0].offset in offsets_to_skip
-            if is_skipped and self.job:
+            if offsets_to_skip and self.job and any(each.offset in offsets_to_skip for each in self.job.messages):
+                self._alone_for = len(self.job.messages)
                 self._parts.slots.abandon(self.job, NOT_BEGUN)
             if self.job or not self.records:
                 return
@@ -98,7 +105,7 @@ class Partition:
         elif not self._is_proven and self._lapses is None:
             self._note_start()
         elif self._is_proven and self._lapses is not None:
-            receiving.note_start(self._parts.database, rules.scope, self.number, None)
+            receiving.clear_start(self._parts.database, rules.scope, self.number)
             self._lapses = None
         if self.records and self.is_due and (self._is_proven or self._lapses is not None):
             with self._parts.slots.lock:
@@ -111,11 +118,12 @@ class Partition:
             _, id, _, _ = rules.identify(message)
         except MessageError:
             id = None
-        self._lapses = receiving.note_start(
-            self._parts.database, rules.scope, self.number, records.place_of(message), id
-        )
+        takes_suspect, place = self._parts.slots.pools.takes_suspect, records.place_of(message)
+        self._lapses = receiving.note_start(self._parts.database, rules.scope, self.number, place, id, takes_suspect)
         if self._lapses is None:
             self._pass(1)
+        elif self._lapses and not takes_suspect:
+            self._lapses, self._retry_at = None, time.monotonic() + _WAIT_FOR_A_TURN
         elif self._lapses >= _LAPSES_TO_BE_GUILTY:
             self._failures = self._lapses
             self._error = RelayError(f"the process has ended {self._lapses} times while it handled this record")

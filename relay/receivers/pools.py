@@ -29,8 +29,8 @@ class Pool:
         return min(_MOST_AHEAD, self.slots * int(_AHEAD_SECONDS / handler.usual_seconds))
 
     def room(self, handler: Handler) -> int:
-        """For further jobs of the handler. While others have theirs waiting, it gets a place in the line too."""
-        own = sum(job.handler is handler for job in self.waiting)
+        """For further leased jobs of the handler. While others have theirs waiting, it gets a place in the line too."""
+        own = sum(job.handler is handler and bool(job.tokens) for job in self.waiting)
         others = len(self.waiting) - own
         free = max(self.slots - len(self.running) - others, int(others > 0 and not self.is_stalled))
         return free + self.ahead(handler) - own
@@ -81,6 +81,9 @@ class Pools:
 
     def take_ready(self, now: float) -> Iterator[Job]:
         """Marks each as running."""
+        suspect = self._suspect
+        if suspect and suspect.lapses < _LAPSES_TO_RUN_ALONE and now > suspect.started_at + _QUIET_AFTER:
+            self._suspect = None  # or one that hangs would hold all the others
         if self._suspects and not self._suspect and self._may_run(self._suspects[0], now):
             self._suspect = self._suspects.popleft()
             yield self._start(self._suspect, now)

@@ -15,7 +15,7 @@ from relay.receivers.attempt import Attempts
 from relay.receivers.databases.base import Database
 from relay.receivers.job import NOT_BEGUN, Job, Outcome
 from relay.receivers.pools import Pools
-from relay.receivers.running import Threads, run_now
+from relay.receivers.running import Threads, on_a_thread, run_now
 from relay.store.receiving import Ending
 
 _JOB_NUMBERS = 2**31
@@ -61,11 +61,12 @@ class Slots:
         now = time.monotonic()
         for job in self.held():
             timeout = job.handler.timeout
-            if timeout and job.called_at and now > job.called_at + timeout:
+            has_returned = job.is_committing and job.handler.is_transactional
+            if timeout and job.called_at and now > job.called_at + timeout and not has_returned:
                 error = HandlerTimeoutError(f"the handler was not done after its timeout of {timeout:g} s")
                 error.add_note(f"It was at:\n{self._stack_of(job)}")
                 if self.abandon(job, Outcome(Ending.failed, error)):
-                    self._attempts.tell(error, job.messages[job.current])
+                    on_a_thread("relay-hook", partial(self._attempts.tell, error, job.messages[job.current]))
         with self.lock:
             for job in self.pools.waiting():
                 if _has_waited_too_long(job, now):
@@ -128,6 +129,8 @@ class Slots:
             outcome = Outcome(Ending.failed, error)
         if outcome.error and job.is_to_blame(outcome) and not job.is_abandoned:
             self._attempts.tell(outcome.error, job.messages[0])
+        if not job.handler.is_async:
+            self._database.finish_job()
         with self.lock:
             self._on_threads -= not job.handler.is_async
             self.hung.discard(job)

@@ -32,7 +32,9 @@ _SUMMARIES = {
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error:
+    seen = set()  # a chain can be a circle
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
         yield error
         error = error.__cause__
 

@@ -90,10 +90,17 @@ def aside_queue(caller: Caller, scope: str) -> str:
     return str(caller.call("aside_queue", scope=scope)[0][0])
 
 
-def note_start(caller: Caller, scope: str, partition: int, record: str | None, id: str | None = None) -> int | None:
+def note_start(
+    caller: Caller, scope: str, partition: int, record: str, id: str | None, takes_suspect: bool
+) -> int | None:
     """Returns how often the partition was taken up at this record before, or None for a duplicate."""
-    before: int | None = caller.call("note_start", scope=scope, partition=partition, record=record, id=id)[0][0]
+    given = {"scope": scope, "partition": partition, "record": record, "id": id, "takes_suspect": takes_suspect}
+    before: int | None = caller.call("note_start", **given)[0][0]
     return before
+
+
+def clear_start(caller: Caller, scope: str, partition: int) -> None:
+    caller.call("note_start", scope=scope, partition=partition, record=None, id=None, takes_suspect=False)
 
 
 class Aside(NamedTuple):

@@ -12,15 +12,15 @@ def open_database(given: Any) -> Database:
         from relay.receivers.databases.by_url import Psycopg
 
         return Psycopg(given)
-    match lineage(given.__class__)[0]:
-        case ("sqlalchemy", "Engine" | "sessionmaker" | "AsyncEngine" | "async_sessionmaker"):
-            from relay.receivers.databases.by_sqlalchemy import SQLAlchemy
+    names = {name for _, name in lineage(given.__class__)}
+    if names & {"Engine", "sessionmaker", "AsyncEngine", "async_sessionmaker"}:
+        from relay.receivers.databases.by_sqlalchemy import SQLAlchemy
 
-            return SQLAlchemy(given)
-        case (_, "ConnectionProxy" | "DatabaseWrapper"):
-            from relay.receivers.databases.by_django import Django
+        return SQLAlchemy(given)
+    if names & {"ConnectionProxy", "BaseDatabaseWrapper"}:
+        from relay.receivers.databases.by_django import Django
 
-            return Django(given.alias)
+        return Django(given.alias)
     raise TypeError(
         f"db must be a PostgreSQL URL, an SQLAlchemy engine or sessionmaker, or django.db.connection, "
         f"not a {type(given).__name__}"

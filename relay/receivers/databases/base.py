@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from relay.client.adapters import Parameters, Rows
@@ -10,6 +11,8 @@ from relay.receivers.running import own_loop
 
 T = TypeVar("T")
 HookFailed = Callable[[BaseException], None]
+
+_CLOSE_WITHIN = 1
 
 
 class Transaction(ABC):
@@ -47,6 +50,10 @@ class Database(ABC):
     def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
+    def wait_briefly(self, coroutine: Coroutine[Any, Any, object]) -> None:
+        """For closing, which must not hang on a handler that blocks the loop."""
+        wait([asyncio.run_coroutine_threadsafe(coroutine, self.loop)], _CLOSE_WITHIN)
+
     @abstractmethod
     def open(self, connections: int) -> None:
         """Before each run. Its handlers can use that many at once."""
@@ -60,6 +67,9 @@ class Database(ABC):
 
     def prepare_thread(self) -> None:  # noqa: B027
         """Before a plain handler that has no transaction."""
+
+    def finish_job(self) -> None:  # noqa: B027
+        """On a plain handler's thread."""
 
     def make_room(self) -> None:  # noqa: B027
         """A handler that was given up on may keep its connection for ever."""

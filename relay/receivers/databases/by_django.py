@@ -1,5 +1,6 @@
 """Django, where each thread has its own connections."""
 
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,6 +10,7 @@ from django.db import Error, connections
 from django.db.transaction import atomic
 
 from relay.client.adapters import Parameters, Rows, execute
+from relay.errors import ConfigError
 from relay.receivers.databases.base import Database, HookFailed, Transaction
 from relay.store.queries import query
 
@@ -37,6 +39,8 @@ class _Atomic(Transaction):
         self._guarded_hooks = 0
 
     async def begin(self, name: str, parameters: Parameters) -> Any:
+        if not (self._connection.in_atomic_block or self._connection.get_autocommit()):
+            raise ConfigError("Django's autocommit is off, so atomic() would not commit: a receiver needs it on")
         block = atomic(self._connection.alias)
         block.__enter__()
         self._block, self._driver = block, self._connection.connection
@@ -74,30 +78,55 @@ class _Atomic(Transaction):
 class Django(Database):
     def __init__(self, alias: str) -> None:
         self._alias = alias
+        self._of_thread = threading.local()
 
     def open(self, connections: int) -> None:
-        """Its settings say how to connect."""
+        if not _settings(self._alias)["AUTOCOMMIT"]:
+            raise ConfigError(f"db: the database {self._alias!r} has AUTOCOMMIT off, so atomic() would not commit")
 
     def transaction(self, is_async: bool) -> Transaction:
         return _Atomic(self._alias)
 
     def call(self, name: str, /, **parameters: object) -> Rows:
-        connection = connections[self._alias]
-        is_in_a_test = connection.in_atomic_block
-        try:
+        if connections[self._alias].in_atomic_block:  # in a test, whose messages no other connection can see
             with atomic(self._alias):
-                if not is_in_a_test:
-                    execute(connection, query("read_committed"), {})
-                return execute(connection, query(name), parameters)
+                return execute(connections[self._alias], query(name), parameters)
+        connection = self._own_connection()
+        try:
+            execute(connection, query("read_committed"), {})
+            rows = execute(connection, query(name), parameters)
+            connection.commit()
         except Error:
-            _close_if_broken(connection)
+            with suppress(Error):
+                connection.close()
             raise
+        return rows
 
     def prepare_thread(self) -> None:
         for connection in connections.all(initialized_only=True):
             _close_if_broken(connection)
 
-    def release_thread(self) -> None:
+    def finish_job(self) -> None:
         for connection in connections.all(initialized_only=True):
-            with suppress(Error):
-                connection.close()
+            if connection.settings_dict["OPTIONS"].get("pool"):
+                with suppress(Error):
+                    connection.close()  # which gives it back
+
+    def release_thread(self) -> None:
+        for connection in (*connections.all(initialized_only=True), *vars(self._of_thread).values()):
+            if not connection.in_atomic_block:
+                with suppress(Error):
+                    connection.close()
+
+    def _own_connection(self) -> Any:
+        """It is from no pool, which handlers could use up."""
+        if not hasattr(self._of_thread, "connection"):
+            settings = _settings(self._alias)
+            options = {name: value for name, value in settings["OPTIONS"].items() if name != "pool"}
+            own = settings | {"OPTIONS": options, "AUTOCOMMIT": False, "CONN_HEALTH_CHECKS": False}
+            self._of_thread.connection = type(connections[self._alias])(own, self._alias)
+        return self._of_thread.connection
+
+
+def _settings(alias: str) -> Any:
+    return connections[alias].settings_dict

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
+from sqlalchemy.orm.exc import FlushError
 from sqlalchemy.util import greenlet_spawn
 
 from relay.client.adapters import Parameters, Rows, execute, lineage
@@ -20,6 +21,8 @@ from relay.receivers.running import run_now
 from relay.store.queries import query
 
 T = TypeVar("T")
+
+_MOST_FLUSHES = 100
 
 
 async def _step(is_async: bool, function: Callable[..., T], *arguments: object) -> T:
@@ -79,8 +82,13 @@ class _Joined(Transaction):
         return execute(self._connection, query(name), parameters)[0][0]
 
     def _flush(self, session: Any) -> None:
+        """As Session.commit() does: a listener can add more during a flush."""
         session.dispatch.before_commit(session)
-        session.flush()
+        for _ in range(_MOST_FLUSHES):
+            session.flush()
+            if not (session.new or session.dirty or session.deleted):
+                return
+        raise FlushError(f"the session still has changes after {_MOST_FLUSHES} flushes")
 
     def _commit(self, name: str, parameters: Parameters) -> None:
         execute(self._connection, query(name), parameters)
@@ -106,7 +114,7 @@ class _Joined(Transaction):
 class SQLAlchemy(Database):
     def __init__(self, given: Any) -> None:
         self._given = given
-        self._is_async = lineage(given.__class__)[0][1] in ("AsyncEngine", "async_sessionmaker")
+        self._is_async = any(name in ("AsyncEngine", "async_sessionmaker") for _, name in lineage(given.__class__))
         self.kinds = (self._is_async,)
 
     def open(self, connections: int) -> None:
@@ -127,7 +135,7 @@ class SQLAlchemy(Database):
     def close(self) -> None:
         if self._is_async:
             for engine in (self._own_engine, self._engine):
-                self.wait(greenlet_spawn(engine.dispose))
+                self.wait_briefly(greenlet_spawn(engine.dispose))
         else:
             self._own_engine.dispose()
 

@@ -151,4 +151,4 @@ class Psycopg(Database):
     def close(self) -> None:
         self._pool.close(_CLOSE_WITHIN)
         if not self._async_pool.closed:
-            self.wait(self._async_pool.close(_CLOSE_WITHIN))
+            self.wait_briefly(self._async_pool.close(_CLOSE_WITHIN))

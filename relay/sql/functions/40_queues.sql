@@ -157,7 +157,7 @@ DECLARE
 BEGIN
     UPDATE relay.outbox SET
         lease_token = NULL, lease_expires_at = NULL, last_error = left(error, 1000), traceback = trace,
-        excused = coalesce(excused, 0) + is_excused::integer,
+        excused = coalesce(excused, 0) + is_excused::integer, lapses = CASE WHEN is_excused THEN lapses END,
         stage = CASE WHEN is_dead THEN 'dead' ELSE stage END,
         due_at = CASE WHEN is_dead THEN NULL ELSE clock_timestamp()
             + greatest(coalesce(delay, relay.backoff(attempts, q.retry_initial, q.retry_max)), '0') END

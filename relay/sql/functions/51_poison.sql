@@ -5,9 +5,10 @@ CREATE OR REPLACE FUNCTION relay.aside_queue(scope text) RETURNS text LANGUAGE s
 RETURN CASE WHEN octet_length(scope) <= 240 THEN scope ELSE md5(scope) END || '/aside';
 
 -- An inbox is about to take a partition up at this record. Returns how often one has done so before without coming to
--- an end, or null if the record is a duplicate. With no record, it has come to an end.
-CREATE OR REPLACE FUNCTION relay.note_start(scope text, partition integer, record text, id text) RETURNS integer
-LANGUAGE plpgsql AS $$
+-- an end, or null if the record is a duplicate. With no record, it has come to an end. Unless it `takes_suspect`, a
+-- record that was started before will have to wait, so this does not count.
+CREATE OR REPLACE FUNCTION relay.note_start(scope text, partition integer, record text, id text, takes_suspect boolean)
+RETURNS integer LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
     before integer;
@@ -15,9 +16,10 @@ BEGIN
     IF record IS NULL THEN
         DELETE FROM relay.starts s WHERE s.scope = scope AND s.partition = partition;
     ELSIF NOT EXISTS (SELECT FROM relay.seen s WHERE s.scope = scope AND s.id = id) THEN
-        INSERT INTO relay.starts AS s VALUES (scope, partition, record, 1) ON CONFLICT ON CONSTRAINT starts_pkey DO UPDATE
-        SET record = excluded.record, count = CASE WHEN s.record = excluded.record THEN s.count + 1 ELSE 1 END
-        RETURNING s.count - 1 INTO before;
+        before := coalesce(
+            (SELECT s.count FROM relay.starts s WHERE s.scope = scope AND s.partition = partition AND s.record = record), 0);
+        INSERT INTO relay.starts SELECT scope, partition, record, before + 1 WHERE before = 0 OR takes_suspect
+        ON CONFLICT ON CONSTRAINT starts_pkey DO UPDATE SET record = excluded.record, count = excluded.count;
     END IF;
     RETURN before;
 END $$;

@@ -39,7 +39,7 @@ SELECT count(pg_terminate_backend(pid)) FROM relay.jobs_of(%(receiver)s::integer
 SELECT relay.aside_queue(%(scope)s::text)
 
 -- name: note_start
-SELECT relay.note_start(%(scope)s::text, %(partition)s::integer, %(record)s::text, %(id)s::text)
+SELECT relay.note_start(%(scope)s::text, %(partition)s::integer, %(record)s::text, %(id)s::text, %(takes_suspect)s::boolean)
 
 -- name: set_aside
 SELECT relay.set_aside(
