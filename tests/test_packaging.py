@@ -10,7 +10,7 @@ import psycopg
 import pytest
 import yaml
 
-from helpers import ROOT, payloads, wait_drained
+from helpers import ROOT, cli, payloads, wait_drained
 from stack import tools
 from stack.postgres import sql
 from stack.process import Program, free_port
@@ -80,3 +80,12 @@ def test_the_sidecar_manifest_probes_only_healthz():
     [sidecar] = deployment["spec"]["template"]["spec"]["initContainers"]
     assert {probe["httpGet"]["path"] for name, probe in sidecar.items() if name.endswith("Probe")} == {"/healthz"}
     assert yaml.safe_load(config["data"]["relay.yaml"])["http"].endswith(f":{sidecar['ports'][0]['containerPort']}")
+
+
+def test_the_worker_manifest_leaves_time_to_give_messages_back():
+    pod = yaml.safe_load((ROOT / "config/worker.yaml").read_text())["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    options = dict(zip(container["command"][3::2], container["command"][4::2], strict=True))
+    assert all(option in cli("worker", "--help", COLUMNS="200") for option in options)
+    assert options["--http"].endswith(f":{container['ports'][0]['containerPort']}")
+    assert pod["terminationGracePeriodSeconds"] >= int(options["--stop-timeout"].removesuffix("s")) + 7
