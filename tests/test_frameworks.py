@@ -4,10 +4,13 @@ import asyncio
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 
 import pytest
 from sqlalchemy import create_engine, event, text
+from sqlalchemy.exc import DataError
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, sessionmaker
 
@@ -84,6 +87,36 @@ def test_what_a_listener_adds_during_the_flush_is_written_too(db, url):
     send(db, "q")
     testing.drain(worker)
     assert effects(db) == [1, 2]
+
+
+@pytest.mark.parametrize("way", ["on the connection", "after a rollback"])
+def test_a_handler_cannot_commit_without_the_ack(way, db, url):
+    worker = relay.Worker(create_engine(address(url)))
+
+    @worker.handler("q")
+    def handle(session, message):
+        if way == "on the connection":
+            session.execute(text("INSERT INTO effects VALUES (1)"))
+            session.connection().commit()
+        with suppress(DataError), session.begin():
+            session.execute(text("SELECT 1 / 0"))
+        with session.begin():
+            session.add(Effect(number=1))
+
+    send(db, "q")
+    with pytest.raises(relay.TransactionError):
+        testing.drain(worker)
+    assert (states(db), effects(db)) == ({"dead": 1}, [])
+
+
+def test_handlers_that_time_out_do_not_use_up_the_pool(db, url):
+    worker = relay.Worker(create_engine(address(url), pool_size=2, max_overflow=0), concurrency=2)
+    released = threading.Event()
+    worker.handler("q", timeout=1)(lambda session, message: message.payload < 2 and released.wait(100))
+    fill(db, "q", 6)
+    with running(worker):
+        wait_states(db, dead=2, delivered=4)
+    released.set()
 
 
 def test_a_write_to_a_second_engine_is_refused(db, url):

@@ -224,6 +224,15 @@ def test_a_stuck_partition_shows_and_its_record_can_be_set_aside(db, url, kafka,
     assert effects(db) == [0, 2, 1]
 
 
+def test_a_missing_topic_and_a_record_that_loses_its_connection_show(db, topic, produce, new_inbox):
+    inbox = new_inbox()
+    inbox.handler(topic)(lambda tx, message: tx.execute("SELECT pg_terminate_backend(pg_backend_pid())"))
+    inbox.handler("misspelt")(record)
+    produce(0)
+    with running(inbox):
+        wait_for(lambda: set(problems(db)) == {"topic_unreadable", "partition_stuck"})
+
+
 def test_forgotten_ids_are_handled_again_but_no_stale_version(db, url, kafka, topic, produce, new_inbox):
     inbox = new_inbox()
     inbox.handler(topic, version=lambda m: m.payload)(record)

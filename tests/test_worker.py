@@ -74,7 +74,7 @@ def test_quick_messages_share_transactions_only_if_asked(db, worker, options):
 
 
 @pytest.mark.parametrize(
-    "sin", ["swallows an error", "rolls back", "commits", "raises Rollback", "returns a coroutine"]
+    "sin", ["swallows an error", "rolls back", "commits", "raises Rollback", "returns a coroutine", "yields"]
 )
 def test_a_handler_whose_work_was_undone_is_not_acked(db, worker, sin):
     @worker.handler("q")
@@ -86,6 +86,8 @@ def test_a_handler_whose_work_was_undone_is_not_acked(db, worker, sin):
             tx.commit()
         with suppress(psycopg.Error):
             tx.execute({"swallows an error": "SELECT 1 / 0", "rolls back": "ROLLBACK"}.get(sin, "SELECT 1"))
+        if sin == "yields":
+            return (step for step in ())
         return asyncio.sleep(0) if sin == "returns a coroutine" else None
 
     send(db, "q")

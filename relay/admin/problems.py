@@ -119,6 +119,10 @@ _EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
     "partition_unavailable": _outage,
     "slow_handler": _slow_handler,
     "partition_stuck": _partition_stuck,
+    "topic_unreadable": lambda p: Words(
+        f"The inbox {p['group']} cannot read the topic {p['topic']}: {p['error']}.",
+        "create the topic, mend its name or the inbox's rights, or bring Kafka back",
+    ),
     "no_connection": lambda p: Words(
         f"The handlers in {p['receiver']} cannot begin their transactions: {p['error']}.",
         "mend what the error names, or lower its concurrency; no attempt is counted meanwhile",

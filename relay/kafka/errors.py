@@ -94,7 +94,7 @@ def no_transactions(why: str) -> Failure:
     return Failure(Cause.no_transactions, f"exactly-once needs Kafka transactions, which the relay cannot use: {why}")
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     is_from_kafka = isinstance(error, KafkaException) and isinstance(error.args[0], KafkaError)
     return str(error.args[0].str() if is_from_kafka else error)
 

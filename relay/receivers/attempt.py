@@ -57,6 +57,7 @@ class Attempts:
         parameters |= {"is_shared": len(job.messages) > 1, **(job.claim(job.messages)._asdict() if job.claim else {})}
         name = "begin_job_and_claim" if job.claim else "begin_job"
         transaction = self._database.transaction(job.handler.is_async)
+        job.make_room = transaction.make_room
         try:
             return transaction, await transaction.begin(name, parameters)
         except BaseException as error:
@@ -84,6 +85,7 @@ class Attempts:
 
     async def close(self, job: Job, transaction: Transaction) -> None:
         """A cancellation must not keep the connection from going back."""
+        job.make_room = None
         await (asyncio.shield(transaction.close()) if job.handler.is_async else transaction.close())
 
     def tell(self, error: BaseException, message: Message) -> None:

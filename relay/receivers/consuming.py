@@ -18,6 +18,7 @@ from relay.telemetry import logs
 _IDLE_WAIT, _BUSY_WAIT = 0.1, 0.01
 _POLLED_AT_ONCE = 200
 _MOST_RECORDS, _MOST_BYTES = 30_000, 24 * 2**20  # in hand, over all partitions
+_GAP_WHILE_OVERFULL = 1  # it still polls, so that stuck partitions cannot keep the others out
 _ASK_TIMEOUT = 10
 _MARK = "topic-id:"  # begins the metadata of each offset that is committed
 
@@ -32,6 +33,7 @@ class Consuming:
         self._marks: dict[Place, str] = {}  # each partition's topic, as it was when it was assigned
         self._paused: set[Place] = set()
         self._must_start_over = False
+        self._polled_at = 0.0
 
     def run(self) -> None:
         while not self._parts.is_stopping():
@@ -59,7 +61,9 @@ class Consuming:
         return lags
 
     def troubles(self) -> list[dict[str, Any]]:
-        return [trouble for partition in list(self._partitions.values()) if (trouble := partition.trouble())]
+        stuck = [trouble for partition in list(self._partitions.values()) if (trouble := partition.trouble())]
+        errors = self._topic_ids.errors.items()
+        return [{"kind": "topic_unreadable", "topic": topic, "error": error} for topic, error in errors] + stuck
 
     def _on_assign(self, consumer: Consumer, places: list[TopicPartition]) -> None:
         """An offset that was committed for an earlier topic of the same name says nothing about this one."""
@@ -91,6 +95,10 @@ class Consuming:
 
     def _poll(self, consumer: Consumer) -> None:
         """Records are taken one by one, so that a rebalance drops exactly those fetched before it."""
+        if self._is_overfull() and time.monotonic() < self._polled_at + _GAP_WHILE_OVERFULL:
+            time.sleep(_BUSY_WAIT)
+            return
+        self._polled_at = time.monotonic()
         is_behind = any(each.records and not each.job for each in self._partitions.values() if each.is_due)
         is_busy = any(each.job for each in self._partitions.values())
         timeout = 0 if is_behind else _BUSY_WAIT if is_busy else _IDLE_WAIT
@@ -106,6 +114,8 @@ class Consuming:
                 partition.add(records.read(record))
                 if self._fullness(partition) >= 1:
                     self._pause(consumer, place, True)
+                    if self._is_overfull():
+                        return
 
     def _step(self, consumer: Consumer) -> None:
         skips = self._parts.keeper.news.skips
@@ -114,6 +124,10 @@ class Consuming:
             self._store(consumer, place, partition)
             if self._fullness(partition) < 0.5:
                 self._pause(consumer, place, False)
+
+    def _is_overfull(self) -> bool:
+        """Each partition can pass its share by one record, which adds up when records are large."""
+        return sum(each.bytes for each in self._partitions.values()) > _MOST_BYTES * 1.25
 
     def _fullness(self, partition: Partition) -> float:
         return len(self._partitions) * max(len(partition.records) / _MOST_RECORDS, partition.bytes / _MOST_BYTES)

@@ -42,6 +42,7 @@ class Job:
     # The call that is under way, or was last.
     current: int = 0
     called_at: float | None = None
+    make_room: Callable[[], None] | None = None  # of its transaction
     is_committing: bool = False
     is_abandoned: bool = False
 

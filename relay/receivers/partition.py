@@ -40,7 +40,7 @@ class Partition:
         self._retry_at = 0.0
         self._alone_for = 0  # records of a batch that has failed
         # Of the first record.
-        self._failures = 0
+        self._failures = self._cut_offs = 0
         self._error: BaseException | None = None
         self._lapses: int | None = None  # None until the database has been asked
         self._is_proven = False  # a handler has come to an end here, so the last owner's crash was not this partition's
@@ -177,7 +177,8 @@ class Partition:
             where = {"topic": message.queue, "partition": self.number, "offset": message.offset}
             logs.trouble("handler.failed", (message.queue, self.number), **where, error=loggable(error))
             instruments.failed(job)
-        if ending is Ending.failed:
+        self._cut_offs += ending is Ending.cut_off
+        if ending is Ending.failed or (ending is Ending.cut_off and self._cut_offs >= _LAPSES_TO_BE_GUILTY):
             self._failures, self._error = self._failures + 1, error
         backoff = 0 if self._is_spent() else min(_RETRY_MAX, _RETRY_FIRST * 2 ** min(self._failures, 20))
         self._retry_at = time.monotonic() + backoff * uniform(0.75, 1)
@@ -187,5 +188,5 @@ class Partition:
             for _ in range(count):
                 self.done = self.records.popleft()
                 self.bytes -= self.done._bytes
-            self._failures, self._error, self._retry_at = 0, None, 0
+            self._failures, self._cut_offs, self._error, self._retry_at = 0, 0, None, 0
             self._alone_for = max(0, self._alone_for - count)

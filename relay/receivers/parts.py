@@ -84,5 +84,5 @@ class Parts:
 
     def _on_abandon(self, job: Job) -> None:
         self.keeper.end_transaction(job)
-        if not job.handler.is_async:
-            self.database.make_room()
+        if not job.handler.is_async and (make_room := job.make_room):
+            make_room()

@@ -8,6 +8,8 @@ from typing import Any
 from confluent_kafka import TopicCollection
 from confluent_kafka.admin import AdminClient
 
+from relay.kafka.errors import describe
+
 _ASK_EVERY = 1
 _TIMEOUT = 5
 _FOR_CONSUMERS_ONLY = ("on_commit", "stats_cb", "statistics.interval.ms", "error_cb")
@@ -21,6 +23,7 @@ class TopicIds:
         self._asked: dict[str, Future[Any]] = {}
         self._ask_at = 0.0
         self.ids: dict[str, str] = {}
+        self.errors: dict[str, str] = {}  # why a topic was not found, the last time
         self.made_again: set[str] = set()  # while this has run
 
     def follow(self, waits: bool = False) -> bool:
@@ -32,7 +35,7 @@ class TopicIds:
         if wait(self._asked.values(), _TIMEOUT if waits else 0).not_done:
             return False
         answers, self._asked = self._asked, {}
-        # A topic that is missing, or a cluster that is away, is the consumer's to report.
+        self.errors = {name: describe(error) for name, each in answers.items() if (error := each.exception())}
         found = {name: str(answer.result().topic_id) for name, answer in answers.items() if not answer.exception()}
         changed = {name for name, id in found.items() if self.ids.get(name, id) != id}
         self.ids |= found

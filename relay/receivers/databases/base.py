@@ -15,6 +15,13 @@ HookFailed = Callable[[BaseException], None]
 _CLOSE_WITHIN = 1
 
 
+def guarded(hook: Callable[[], object], hook_failed: HookFailed) -> None:
+    try:
+        hook()
+    except (Exception, SystemExit) as error:
+        hook_failed(error)
+
+
 class Transaction(ABC):
     """A handler's. Its statements are named queries that return one value."""
 
@@ -33,6 +40,9 @@ class Transaction(ABC):
     @abstractmethod
     async def commit(self, name: str, parameters: Parameters) -> None:
         """Runs the statement, and commits if that succeeds."""
+
+    def make_room(self) -> None:  # noqa: B027
+        """From another thread: its plain handler has been given up on, and may keep the connection for ever."""
 
     @abstractmethod
     async def close(self) -> None:
@@ -70,9 +80,6 @@ class Database(ABC):
 
     def finish_job(self) -> None:  # noqa: B027
         """On a plain handler's thread."""
-
-    def make_room(self) -> None:  # noqa: B027
-        """A handler that was given up on may keep its connection for ever."""
 
     def release_thread(self) -> None:  # noqa: B027
         """Closes what belongs to this thread, which is about to end."""

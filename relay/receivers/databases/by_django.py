@@ -1,7 +1,6 @@
 """Django, where each thread has its own connections."""
 
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from django.db.transaction import atomic
 
 from relay.client.adapters import Parameters, Rows, execute
 from relay.errors import ConfigError
-from relay.receivers.databases.base import Database, HookFailed, Transaction
+from relay.receivers.databases.base import Database, HookFailed, Transaction, guarded
 from relay.store.queries import query
 
 
@@ -21,13 +20,6 @@ def _close_if_broken(connection: Any) -> bool:
     with suppress(Error):
         connection.close()
     return True
-
-
-def _guarded(hook: Callable[[], object], hook_failed: HookFailed) -> None:
-    try:
-        hook()
-    except (Exception, SystemExit) as error:
-        hook_failed(error)
 
 
 class _Atomic(Transaction):
@@ -54,7 +46,7 @@ class _Atomic(Transaction):
         hooks = self._connection.run_on_commit
         for place in range(self._guarded_hooks, len(hooks)):
             savepoints, hook, *rest = hooks[place]
-            hooks[place] = (savepoints, partial(_guarded, hook, hook_failed), *rest)
+            hooks[place] = (savepoints, partial(guarded, hook, hook_failed), *rest)
         self._guarded_hooks = len(hooks)
 
     async def commit(self, name: str, parameters: Parameters) -> None:
@@ -62,6 +54,10 @@ class _Atomic(Transaction):
         block, self._block = self._block, None
         block.__exit__(None, None, None)
         self._is_committed = True
+
+    def make_room(self) -> None:
+        if pool := getattr(self._connection, "pool", None):
+            pool.resize(pool.min_size, pool.max_size + 1)
 
     async def close(self) -> None:
         if self._is_committed:

@@ -8,15 +8,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.exc import FlushError
 from sqlalchemy.util import greenlet_spawn
 
 from relay.client.adapters import Parameters, Rows, execute, lineage
-from relay.errors import ConfigError
-from relay.receivers.databases.base import Database, HookFailed, Transaction
+from relay.errors import ConfigError, TransactionError
+from relay.receivers.databases.base import Database, HookFailed, Transaction, guarded
 from relay.receivers.running import run_now
 from relay.store.queries import query
 
@@ -52,7 +52,7 @@ class _Joined(Transaction):
         self._connection: Any = None
         self._sessions: list[Session] = []
         self._hooks: list[tuple[Session, HookFailed]] = []
-        self._is_committed = False
+        self._is_acked = self._is_committed = False
 
     async def begin(self, name: str, parameters: Parameters) -> Any:
         return await _step(self._is_async, self._begin, name, parameters)
@@ -73,13 +73,24 @@ class _Joined(Transaction):
     async def commit(self, name: str, parameters: Parameters) -> None:
         await _step(self._is_async, self._commit, name, parameters)
 
+    def make_room(self) -> None:
+        with suppress(SQLAlchemyError, AttributeError):  # it may be closing just now
+            self._connection.detach()
+
     async def close(self) -> None:
         if self._connection is not None:
             await _step(self._is_async, self._close)
 
     def _begin(self, name: str, parameters: Parameters) -> Any:
         self._connection = self._engine.connect()
+        event.listen(self._connection, "commit", self._refuse_commit)
         return execute(self._connection, query(name), parameters)[0][0]
+
+    def _refuse_commit(self, connection: Connection) -> None:
+        """After a rollback or a lost connection, the session would begin and commit a transaction of its own."""
+        if not self._is_acked:
+            self._engine.dialect.do_rollback(connection.connection)  # SQLAlchemy sends none after a failed commit
+            raise TransactionError("a handler may not end its transaction: leave commit and rollback to relay")
 
     def _flush(self, session: Any) -> None:
         """As Session.commit() does: a listener can add more during a flush."""
@@ -92,13 +103,12 @@ class _Joined(Transaction):
 
     def _commit(self, name: str, parameters: Parameters) -> None:
         execute(self._connection, query(name), parameters)
+        self._is_acked = True
         self._connection.commit()
         self._is_committed = True
         for session, hook_failed in self._hooks:
-            try:
-                session.dispatch.after_commit(session)
-            except (Exception, SystemExit) as error:
-                hook_failed(error)
+            for listener in list(session.dispatch.after_commit):
+                guarded(partial(listener, session), hook_failed)
 
     def _close(self) -> None:
         if not self._is_committed:

@@ -67,6 +67,9 @@ class _Plain(Transaction):
         connection = self.lend()
         checked(connection.pgconn.exec_(_with_literals(connection, name, parameters) + b";COMMIT"))
 
+    def make_room(self) -> None:
+        self._pool.resize(0, self._pool.max_size + 1)
+
     async def close(self) -> None:
         if (connection := self._connection) is None:
             return
@@ -140,9 +143,6 @@ class Psycopg(Database):
             self._of_thread.session = Session(self._address)
         rows: Rows = self._of_thread.session.call(name, **parameters)
         return rows
-
-    def make_room(self) -> None:
-        self._pool.resize(0, self._pool.max_size + 1)
 
     def release_thread(self) -> None:
         with suppress(AttributeError):
