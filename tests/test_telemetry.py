@@ -179,10 +179,10 @@ def test_healthz_fails_once_the_pipeline_has_hung(url, kafka, monkeypatch, stack
     stack.callback(released.set)
     stack.callback(daemon.stop)
     wait_for(lambda: health.readyz(daemon) == (True, ["ok"]))
-    assert health.healthz(daemon) == (True, ["ok"])
+    assert health.healthz(daemon.hang()) == (True, ["ok"])
     monkeypatch.setattr(service, "_HUNG_AFTER", 2)
     monkeypatch.setattr(Pipeline, "step", lambda _: released.wait())
-    wait_for(lambda: health.healthz(daemon) == (False, ["a thread has hung"]))
+    wait_for(lambda: health.healthz(daemon.hang()) == (False, ["a thread has hung"]))
 
 
 @pytest.mark.parametrize("form", ["text", "json"])

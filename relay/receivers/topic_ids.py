@@ -32,7 +32,7 @@ class TopicIds:
         if waits or (time.monotonic() > self._ask_at and not self._asked):
             self._asked = self._client.describe_topics(TopicCollection(self._topics), request_timeout=_TIMEOUT)
             self._ask_at = time.monotonic() + _ASK_EVERY
-        if wait(self._asked.values(), _TIMEOUT if waits else 0).not_done:
+        if not self._asked or wait(self._asked.values(), _TIMEOUT if waits else 0).not_done:
             return False
         answers, self._asked = self._asked, {}
         self.errors = {name: describe(error) for name, each in answers.items() if (error := each.exception())}
