@@ -281,6 +281,17 @@ def test_only_the_message_that_ends_the_process_dies(max_attempts, db, start_wor
     assert (one(db, "SELECT id FROM relay.messages WHERE state = 'dead'"), starts) == (poison, 4)
 
 
+def test_a_suspect_that_never_ran_is_not_blamed(db):
+    declare(db, max_attempts=1)
+    send(db, "q")
+    lease = "SELECT lease_token FROM relay.receive_for_handlers('q', 1, 1000, true)"
+    for _ in range(5):
+        [(token,)] = rows(db, lease)
+        db.execute("UPDATE relay.outbox SET due_at = clock_timestamp()")
+    db.execute("SELECT relay.announce_alone(%s)", [token])
+    assert (rows(db, lease), states(db)) == ([], {"dead": 1})
+
+
 def test_a_stop_gives_back_what_is_not_done_by_its_deadline(db, start_worker):
     declare(db, max_attempts=1)
     program = start_worker("--stop-timeout", "500ms", takes=600)

@@ -36,6 +36,7 @@ class Job:
     claim: Callable[[Sequence[Any]], Claim] | None = None
     view: Callable[[Any], Message] = Message.fresh
     lapses: int = 0  # how often a process has gone while it had this message
+    is_announced: bool = False  # as about to run alone
     queued_at: float = field(default_factory=time.monotonic)
     number: int = 0
     started_at: float = 0

@@ -63,6 +63,7 @@ class Keeper:
         while not self._is_closed:
             self._wake.clear()
             is_well = self._try(lambda: self._renew(slots)) & self._try(self._end_transactions) & self._try(self.flush)
+            is_well &= self._try(lambda: self._announce(slots))
             for step, due_at in list(self._due_at.items()):
                 if time.monotonic() >= due_at:
                     self._due_at[step] = time.monotonic() + _REPORT_GAP
@@ -111,6 +112,14 @@ class Keeper:
             job.messages[0]._renewed_at = now
             if not (job.is_committing or lost.isdisjoint(job.tokens)):
                 slots.abandon(job, _LOST)
+
+    def _announce(self, slots: Slots) -> None:
+        with slots.lock:
+            job = slots.pools.to_announce(time.monotonic())
+        if job:
+            if job.tokens:
+                receiving.announce_alone(self._database, job.tokens[0])
+            job.is_announced = True
 
     def _end_transactions(self) -> None:
         while self._abandoned:

@@ -13,6 +13,9 @@ _MOST_AHEAD = 256
 _QUIET_AFTER = 5
 _LAPSES_TO_RUN_ALONE = 2
 
+# A crash takes every receiver of the process, so a suspect runs alone among them all. One lock guards them all.
+_in_process: list["Pools"] = []
+
 
 class Pool:
     """The slots of a handler that has its own `concurrency`, or those that the others share."""
@@ -44,6 +47,12 @@ class Pools:
         self._own: dict[Handler, Pool] = {}
         self._suspects: deque[Job] = deque()
         self._suspect: Job | None = None  # that is running
+
+    def open(self) -> None:
+        _in_process.append(self)
+
+    def close(self) -> None:
+        _in_process.remove(self)
 
     @property
     def takes_suspect(self) -> bool:
@@ -94,17 +103,31 @@ class Pools:
                 yield self._start(pool.waiting.popleft(), now)
 
     def is_holding_back(self, now: float) -> bool:
-        """Whether nothing else may start, for a suspect's sake."""
+        """Whether nothing else may start, for the sake of a suspect of any receiver in the process."""
+        return any(each._needs_quiet(now) for each in _in_process)
+
+    def to_announce(self, now: float) -> Job | None:
+        """The suspect that is about to run alone. Only once the database knows that does its next lapse count."""
+        first = self._suspects[0] if self._suspects and not self._suspect else None
+        is_another_next = any(each._suspects and each._suspects[0].is_announced for each in _in_process)
+        is_due = first and first.lapses >= _LAPSES_TO_RUN_ALONE and not is_another_next and self._has_room(first, now)
+        return first if is_due else None
+
+    def _needs_quiet(self, now: float) -> bool:
         if self._suspect:
             return self._suspect.lapses >= _LAPSES_TO_RUN_ALONE and now < self._suspect.started_at + _QUIET_AFTER
-        return bool(self._suspects) and self._suspects[0].lapses >= _LAPSES_TO_RUN_ALONE and not self._is_quiet(now)
+        if not self._suspects or (first := self._suspects[0]).lapses < _LAPSES_TO_RUN_ALONE:
+            return False
+        return not _is_quiet(now) or self._has_room(first, now)
 
     def _may_run(self, suspect: Job, now: float) -> bool:
-        pool = self.of(suspect.handler)
-        return len(pool.running) < pool.slots and (suspect.lapses < _LAPSES_TO_RUN_ALONE or self._is_quiet(now))
+        if suspect.lapses >= _LAPSES_TO_RUN_ALONE:
+            return suspect.is_announced and self._has_room(suspect, now)
+        return self._has_room(suspect, now) and not self.is_holding_back(now)
 
-    def _is_quiet(self, now: float) -> bool:
-        return all(now > job.started_at + _QUIET_AFTER for job in self.running())
+    def _has_room(self, suspect: Job, now: float) -> bool:
+        pool = self.of(suspect.handler)
+        return len(pool.running) < pool.slots and (suspect.lapses < _LAPSES_TO_RUN_ALONE or _is_quiet(now))
 
     def _start(self, job: Job, now: float) -> Job:
         job.started_at = now
@@ -113,3 +136,7 @@ class Pools:
 
     def _all(self) -> tuple[Pool, ...]:
         return self._shared, *self._own.values()
+
+
+def _is_quiet(now: float) -> bool:
+    return all(now > job.started_at + _QUIET_AFTER for each in _in_process for job in each.running())

@@ -120,9 +120,13 @@ class Receiver:
             self._database, self._concurrency, self._on_error, self._patience, self._about, lambda: self._is_stopping
         )
         self._parts = parts
+        with parts.slots.lock:
+            parts.slots.pools.open()
         try:
             yield parts
         finally:
+            with parts.slots.lock:
+                parts.slots.pools.close()
             self._parts, self._is_stopping = None, False
             parts.is_stopping = lambda: True  # for a thread that is stuck, and outlives this run
             self._database.close()

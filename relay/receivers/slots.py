@@ -19,14 +19,16 @@ from relay.receivers.running import Threads, on_a_thread, run_now
 from relay.store.receiving import Ending
 
 _JOB_NUMBERS = 2**31
+_FROZEN_AFTER = 1
 _LONGEST_WAIT_WITH_A_LEASE = 0.5  # then another receiver may have a slot for it
 
 
 class Slots:
     """Any thread may call it. Each job's `on_end` is called once, with `lock` held, and must not block."""
 
+    lock = threading.RLock()  # of the whole process; see Pools
+
     def __init__(self, database: Database, attempts: Attempts, pools: Pools, on_abandon: Callable[[Job], None]) -> None:
-        self.lock = threading.RLock()
         self.pools = pools
         self.is_closed = False
         self.hung: set[Job] = set()  # given up on, and still running
@@ -38,6 +40,7 @@ class Slots:
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._on_threads = 0
         self._numbers = count(1)
+        self._watched_at = time.monotonic()
 
     def add(self, jobs: Iterable[Job]) -> None:
         with self.lock:
@@ -59,7 +62,10 @@ class Slots:
     def watch(self) -> None:
         """Call it several times a second."""
         now = time.monotonic()
+        stood_still, self._watched_at = now - self._watched_at, now
         for job in self.held():
+            if stood_still > _FROZEN_AFTER and job.called_at:  # which is not the handler's fault
+                job.called_at = min(now, job.called_at + stood_still)
             timeout = job.handler.timeout
             has_returned = job.is_committing and job.handler.is_transactional
             if timeout and job.called_at and now > job.called_at + timeout and not has_returned:

@@ -67,6 +67,10 @@ def keep_leases(caller: Caller, tokens: Iterable[str]) -> set[str]:
     return {token for (token,) in caller.call("keep_leases", tokens=token_array(tokens))}
 
 
+def announce_alone(caller: Caller, token: str) -> None:
+    caller.call("announce_alone", token=token)
+
+
 def end_leases(caller: Caller, endings: Sequence[LeaseEnding]) -> set[str]:
     """Returns the tokens whose rows were locked."""
     return {token for (token,) in caller.call("end_leases", endings=as_json(endings))}

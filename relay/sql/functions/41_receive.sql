@@ -134,13 +134,13 @@ BEGIN
 END $$;
 
 -- A worker has many messages leased when it dies, and only one may be to blame. So a lease of these locked rows that has
--- run out is excused, twice. By the third time the message has run alone, and then they all count.
+-- run out is excused, unless the message was running alone. Then it counts, and so do the two that made it a suspect.
 CREATE OR REPLACE FUNCTION relay.note_lapses(rows tid[]) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE relay.outbox SET
         lease_token = NULL, lease_expires_at = NULL, last_error = 'the lease ran out', traceback = NULL,
         lapses = coalesce(lapses, 0) + 1,
-        excused = coalesce(excused, 0) + CASE WHEN lapses = 2 THEN -2 WHEN lapses > 2 THEN 0 ELSE 1 END
+        excused = coalesce(excused, 0) + CASE WHEN alone_with = lease_token THEN -least(2, coalesce(excused, 0)) ELSE 1 END
     WHERE ctid = ANY (rows) AND lease_token IS NOT NULL;
     RETURN FOUND;
 END $$;

@@ -60,6 +60,13 @@ BEGIN
     WHERE (SELECT true FROM relay.outbox WHERE lease_token = token) IS NULL;
 END $$;
 
+-- The message is about to run with nothing beside it, so if this lease runs out, it is to blame. Plan: outbox_lease.
+CREATE OR REPLACE FUNCTION relay.announce_alone(token uuid) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE relay.outbox SET alone_with = token WHERE lease_token = token;
+    RETURN FOUND;
+END $$;
+
 -- Ends leases, each given as [token, ending, error, traceback]. Returns the tokens whose rows were locked, to be given
 -- again. Safe to repeat. Plan: outbox_lease.
 CREATE OR REPLACE FUNCTION relay.end_leases(endings jsonb) RETURNS SETOF text LANGUAGE plpgsql AS $$

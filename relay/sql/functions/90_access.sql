@@ -10,7 +10,7 @@ FROM (VALUES
     ('{send,receive,admin}', false, '{first_seen,check_message,schedule,unschedule}'),
     ('{receive,admin}', false, '{is_newer,claim}'),
     ('{receive,admin}', true, '{receive,renew,ack,nack}'),
-    ('{receive,admin}', true, '{receive_for_handlers,begin_job,end_job,keep_leases,end_leases,note_start,set_aside}'),
+    ('{receive,admin}', true, '{receive_for_handlers,begin_job,end_job,keep_leases,announce_alone,end_leases,note_start,set_aside}'),
     ('{receive,admin}', false, '{wait,jobs_of,report_receiver,remove_receiver,aside_queue}'),
     ('{receive,run,admin}', false, '{coming_schedules,tick}'),
     ('{receive,run,admin}', true, '{prune}'),

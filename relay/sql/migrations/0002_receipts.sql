@@ -96,7 +96,8 @@ CREATE TYPE relay.fetched AS (
 );
 
 -- For workers. `lapses` counts the leases that ran out, and `excused` the attempts that max_attempts leaves out.
-ALTER TABLE relay.outbox ADD lapses integer, ADD excused integer, ADD traceback text;
+-- `alone_with` is the last lease token under which the message ran with nothing beside it.
+ALTER TABLE relay.outbox ADD lapses integer, ADD excused integer, ADD alone_with uuid, ADD traceback text;
 ALTER TABLE relay.seen ADD seen_at timestamptz NOT NULL DEFAULT now();
 
 -- The workers and inboxes that are running.

@@ -22,6 +22,9 @@ SELECT relay.end_job(%(job)s::integer, %(tokens)s::text::uuid[])
 -- name: keep_leases
 SELECT relay.keep_leases(%(tokens)s::text::uuid[])
 
+-- name: announce_alone
+SELECT relay.announce_alone(%(token)s::text::uuid)
+
 -- name: end_leases
 SELECT relay.end_leases(%(endings)s::text::jsonb)
 
