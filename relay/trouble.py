@@ -13,6 +13,7 @@ class Kind(StrEnum):
     relay_cut_off = "relay_cut_off"
     outage = "outage"
     transaction_unknown = "transaction_unknown"
+    log_unreadable = "log_unreadable"
     too_many_stuck_keys = "too_many_stuck_keys"
     too_many_queues = "too_many_queues"
     kafka_slow = "kafka_slow"
@@ -29,6 +30,7 @@ STOPS_THE_RELAY = {Kind.database_unreachable, Kind.database_busy, Kind.database_
 MAKES_UNREADY = STOPS_THE_RELAY | {
     Kind.outage,
     Kind.transaction_unknown,
+    Kind.log_unreadable,
     Kind.too_many_stuck_keys,
     Kind.too_many_queues,
 }

@@ -10,6 +10,7 @@ from relay.telemetry import logs
 from stack.daemon import Relay
 from stack.kafka import Kafka
 from stack.postgres import Postgres, sql
+from stack.process import wait_for
 
 pytest.register_assert_rewrite("helpers")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -52,6 +53,7 @@ def new_database(postgres):
 
     yield create
     for url in urls:
+        wait_for(lambda: not sql(postgres.url(), "SELECT 1 FROM pg_replication_slots WHERE active"), "slots to be free")
         sql(postgres.url(), f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
 

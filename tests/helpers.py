@@ -16,6 +16,10 @@ from uuid import uuid4
 
 import psycopg
 
+from relay.admin import captures
+from relay.config.model import Database
+from relay.store.capturing import Wanted
+from relay.store.connection import Direct, connect
 from stack import tools
 from stack.process import wait_for
 from stack.proxy import Proxy
@@ -172,3 +176,20 @@ def jdbc(url):
 
 def run_java(source, poms, *arguments):
     return tools.run(tools.java(), "-cp", ":".join(map(tools.classpath, poms)), source, *arguments)
+
+
+def capture_from_log(url, table, queue, columns, envelope=False):
+    """As the command does, without its start-up time."""
+    database = Database(url=url)
+    with connect(database) as connection:
+        captures.capture(Direct(connection), database, Wanted(table, queue, columns.split(","), envelope, "log"))
+
+
+def changes(kafka, topic, count):
+    """Waits for that many. Each is a key, an op and a payload, in the order of their versions."""
+    records = wait_for(lambda: len(found := list(kafka.read(topic))) >= count and found, f"{count} changes", every=0.1)
+    headed = sorted(((dict(record.headers()), record) for record in records), key=lambda each: int(each[0]["version"]))
+    return [
+        (record.key().decode(), headers["op"].decode(), json.loads(record.value() or "null"))
+        for headers, record in headed
+    ]

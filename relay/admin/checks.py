@@ -15,9 +15,10 @@ from relay.errors import RelayError
 from relay.kafka.topic import mode_of
 from relay.kafka.topics import Topics
 from relay.kafka.trial import try_transaction
-from relay.store import operating, reading, schema
+from relay.store import capturing, operating, reading, schema, streaming
 from relay.store.connection import Direct, connect
 from relay.store.errors import describe
+from relay.store.replication import try_replication
 
 _ASK_ONCE = 3600
 _ADDRESS = ("host", "port", "dbname")
@@ -50,6 +51,15 @@ def _database(config: Config) -> Generator[Finding, None, list[str]]:
             if rights.missing:
                 raise psycopg.errors.InsufficientPrivilege
             yield Finding("rights", True, f"{rights.role} may run a relay")
+            step = "log"
+            if slot := streaming.slot(caller):
+                capturing.check_log_access(caller)
+                try_replication(config.database)
+                yield Finding(
+                    step,
+                    not slot["loss"],
+                    f"the slot {slot['name']} is {'lost: ' + slot['loss'] if slot['loss'] else 'readable'}",
+                )
             return operating.recent_queues(caller) + reading.discover(caller, known=[])
     except psycopg.errors.InsufficientPrivilege:
         yield Finding("rights", False, "permission denied: as the schema's owner, SELECT relay.grant('run', 'ROLE')")

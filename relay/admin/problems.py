@@ -4,13 +4,16 @@ from collections.abc import Callable
 from shlex import quote
 from typing import NamedTuple
 
-from relay.admin.words import count, span
+from relay.admin.words import count, size, span
 from relay.failure import Cause
 from relay.store.operating import Problem
 from relay.trouble import Kind
 
 _SHOWN_AS_STUCK = 5  # of each queue
 _RESUMES = "the relay resumes by itself"
+_BACKFILL_AGAIN = (
+    "then `relay backfill --restart`. Rows that went without a message stay downstream until you delete them"
+)
 _OUTAGE_FIXES = {
     Cause.unreachable: f"bring Kafka back; {_RESUMES}",
     Cause.missing_topic: "create the topic; after a typo, `relay move {selected} --to QUEUE`",
@@ -27,6 +30,7 @@ _RELAY_FIXES = {
     Kind.database_error: f"mend what the error names; {_RESUMES}. For a right: SELECT relay.grant('run', 'ROLE')",
     Kind.relay_cut_off: "run `relay check` where it runs",
     Kind.transaction_unknown: f"bring Kafka's brokers back, or mend what the error names; {_RESUMES}",
+    Kind.log_unreadable: "run `relay check` where it runs, which names the setting or the right that is missing",
     Kind.too_many_stuck_keys: "mend the cause and `relay retry {selected} --state retrying`, or discard those messages",
     Kind.too_many_queues: "empty or merge some queues, or divide them among relays with different routes",
     Kind.kafka_slow: "raise the quota, or look at the broker and the network to it; messages go on at its pace",
@@ -113,6 +117,27 @@ def _partition_stuck(p: Problem) -> Words:
     )
 
 
+def _of_capture(p: Problem) -> str:
+    return f"{quote(p['table'])} --queue {quote(p['to'])}"
+
+
+def _capture_outdated(p: Problem) -> Words:
+    options = f"--columns {quote(','.join(p['columns']) or 'A,B')} --via {p['via']}{' --envelope' * p['envelope']}"
+    again = f"mend that if need be, and run `relay capture {_of_capture(p)} {options}`, {_BACKFILL_AGAIN}"
+    return Words(
+        f"The capture of {p['table']} to {p['to']} no longer fits: {p['error']}.",
+        f"`relay uncapture {_of_capture(p)}`" if p["is_dropped"] else again,
+    )
+
+
+def _row_unsent(p: Problem) -> Words:
+    others = f" {p['count']:,} rows of the table are unsent." if p["count"] > 1 else ""
+    return Words(
+        f"The row {p['key']!r} of {p['table']} was not sent to {p['to']}: {p['error']}.{others}",
+        f"change or delete the row; or mend the cause and `relay backfill {_of_capture(p)} --restart`",
+    )
+
+
 _EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
     "stuck_message": _stuck_message,
     "topic_unavailable": _outage,
@@ -182,8 +207,22 @@ _EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
         f"The transaction {p['gid']!r}, prepared {span(p['seconds'])} ago, holds vacuum back.",
         "finish it with COMMIT PREPARED or ROLLBACK PREPARED",
     ),
-    "capture_outdated": lambda p: Words(
-        f"The capture of {p['table']} no longer fits: a column or trigger is gone, or its partitions changed.",
-        "call relay.capture() on it again; rows that came or went with a partition were not sent",
+    "capture_outdated": _capture_outdated,
+    "row_unsent": _row_unsent,
+    "slot_lost": lambda p: Words(
+        f"The slot {p['name']} is lost, and no change is read from the log: {p['loss']}.",
+        f"run `relay capture --via log` again for each table, which makes a new slot, {_BACKFILL_AGAIN}",
+    ),
+    "slot_unread": lambda p: Words(
+        f"No relay is reading the log, and the slot {p['name']} holds {size(p['held_bytes'])} of WAL.",
+        "start a relay, or `relay uncapture` the tables before the disk is full",
+    ),
+    "slot_behind": lambda p: Words(
+        f"The slot {p['name']} holds {size(p['held_bytes'])} of WAL, and its reader is {size(p['lag_bytes'])} behind.",
+        "let the relay catch up, and end any long transaction: the slot keeps the WAL since that began",
+    ),
+    "slot_unused": lambda p: Words(
+        f"The slot {p['name']} was made for a capture that has not begun.",
+        "if no `relay capture` is running, run it again; or `relay uncapture` any table, which drops the slot",
     ),
 }

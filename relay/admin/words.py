@@ -18,3 +18,12 @@ def span(seconds: float | None) -> str:
 
 def count(number: int, noun: str = "message") -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(byte_count: float | None) -> str:
+    if byte_count is None:
+        return "-"
+    for unit, factor in (("GiB", 2**30), ("MiB", 2**20)):
+        if byte_count >= factor:
+            return f"{byte_count / factor:,.1f} {unit}"
+    return f"{byte_count / 2**10:.0f} KiB"

@@ -13,7 +13,6 @@ from relay.config.loading import load
 from relay.config.model import Config, DatabaseConfig
 from relay.store import schema
 from relay.store.connection import Direct, connect
-from relay.store.queries import Caller
 
 
 class Exit(IntEnum):
@@ -38,7 +37,7 @@ def full_config(path: Path | None) -> Config:
 
 
 @contextmanager
-def database(path: Path | None) -> Iterator[Caller]:
+def database(path: Path | None) -> Iterator[Direct]:
     with connect(load(DatabaseConfig, path).database) as connection:
         caller = Direct(connection)
         schema.require_unlocked(caller)

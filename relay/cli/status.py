@@ -14,12 +14,12 @@ from rich.table import Column
 from rich.text import Text
 
 from relay.admin.status import read_status
-from relay.admin.words import moment, span
+from relay.admin.words import moment, size, span
 from relay.cli import display
 from relay.cli.display import plain
 from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
 from relay.store.membership import LANES
-from relay.store.operating import QueueStatus, ReceiverStatus, RelayStatus, ScheduleStatus, Status
+from relay.store.operating import CaptureStatus, QueueStatus, ReceiverStatus, RelayStatus, ScheduleStatus, Status
 from relay.store.queries import Caller
 
 _STATES = ("ready", "leased", "retrying", "blocked", "scheduled", "dead")
@@ -58,6 +58,13 @@ def _render(report: Status) -> Iterator[RenderableType]:
             yield from ("", _receivers(report["receivers"]))
         if report["schedules"]:
             yield from ("", _schedules(report["schedules"]))
+        if report["captures"]:
+            yield from ("", _captures(report["captures"]))
+        if slot := report["slot"]:
+            reader = f"read by {slot['relay']}" if slot["relay"] else "read by no relay"
+            yield plain(
+                f"The slot {slot['name']} is {reader}: {size(slot['lag_bytes'])} behind, holding {size(slot['held_bytes'])} of WAL."
+            )
     else:
         yield "The queues cannot be counted while a table is locked."
     yield ""
@@ -124,6 +131,15 @@ def _schedules(schedules: list[ScheduleStatus]) -> RenderableType:
     for each in schedules:
         tick = moment(datetime.fromisoformat(each["next_at"])) if each["next_at"] else "-"
         listing.add_row(*map(plain, (each["name"], each["cron"], each["timezone"], each["queue"], tick)))
+    return listing
+
+
+def _captures(captures: list[CaptureStatus]) -> RenderableType:
+    listing = display.table(Column("CAPTURED", overflow="fold"), "QUEUE", "VIA", "BACKFILL")
+    for each in captures:
+        of = f" of about {each['estimated_rows']:,}" if each["estimated_rows"] else ""
+        backfill = f"{each['backfilled']:,}{of} rows" if each["backfill"] == "running" else each["backfill"]
+        listing.add_row(*map(plain, (each["table"], each["queue"], each["via"], backfill)))
     return listing
 
 

@@ -26,6 +26,7 @@ class Maintenance:
         troubles: Troubles,
         is_draining: Callable[[], bool],
         survey: Callable[[Caller], float],
+        claim_stream: Callable[[Caller], float],
         wake: Callable[[], None],
     ) -> None:
         self._session = Session(database, is_bulky=True)
@@ -36,6 +37,7 @@ class Maintenance:
             "pruning": lambda caller: 0 if housekeeping.prune(caller) else _PRUNE_GAP,
             "scheduling": schedules.tick,
             "surveying": survey,
+            "claiming the log": claim_stream,
         }
         self._due_at = dict.fromkeys(self._timed, 0.0)
         self._failing: set[str] = set()

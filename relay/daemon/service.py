@@ -15,6 +15,8 @@ from uuid import UUID, uuid4
 
 import psycopg
 
+from relay.capture.duty import Duty, read_to_the_end
+from relay.capture.straight import Outlet
 from relay.config.model import Config
 from relay.daemon.heartbeat import Heartbeat
 from relay.daemon.maintenance import Maintenance
@@ -122,6 +124,7 @@ class Service:
             troubles,
             lambda: pipeline.fetcher.is_draining,
             lambda caller: pipeline.survey.step(caller),
+            lambda caller: self._duty.step(caller),
             wake.set,
         )
         around = Surroundings(
@@ -134,6 +137,21 @@ class Service:
             on_receipts=maintenance.chore.poke,
         )
         pipeline = Pipeline(config, around)
+
+        def new_outlet() -> Outlet:
+            term = heartbeat.lease.term
+            return Outlet(
+                config,
+                pipeline.topics,
+                self._instruments,
+                lambda: (
+                    not ended.is_set()
+                    and heartbeat.lease.term == term
+                    and time.monotonic() < heartbeat.lease.valid_until
+                ),
+            )
+
+        self._duty = Duty(me, new_outlet, troubles)
         troubles.on_change = heartbeat.chore.poke
         heartbeat.chore.start()
         maintenance.chore.start()
@@ -155,6 +173,8 @@ class Service:
         ) as session:
             while self._is_once and not schedules.tick(session):  # until no tick is due
                 pass
+            if self._is_once:
+                read_to_the_end(self._config.database)
             once = Once(pipeline, session, self._patience) if self._is_once else None
             while not self._stopping.is_set():
                 self._stepped_at = time.monotonic()
@@ -168,7 +188,9 @@ class Service:
                     pipeline.finish(lambda: time.monotonic() if once.remaining else self._flights_deadline)
                     return once.remaining
         self._stepped_at = math.inf
+        self._duty.stop()
         pipeline.finish(lambda: self._flights_deadline)
+        self._duty.wait(lambda: self._flights_deadline)
         return None
 
     def _is_in_the_way(self, pipeline: Pipeline, heartbeat: Heartbeat) -> bool:

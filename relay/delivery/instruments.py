@@ -72,16 +72,20 @@ class Instruments:
         for queue, batch in parcel.parts:
             label = self.label(queue.name)
             if failure is None:
-                self._published[label] += len(batch.rows)
-                if (now := time.time()) > self._sampled_at + 1 / _DELAY_SAMPLES_A_SECOND:
-                    self._sampled_at = now
-                    self._delay.record(max(0, now - batch.rows[len(batch.rows) // 2][CREATED]), {"queue": label})
+                self.published(queue.name, len(batch.rows), batch.rows[len(batch.rows) // 2][CREATED])
             elif queue in blamed:
                 self._failed[label, failure.fault] += 1
                 # An outage hits every queue at once, so it is logged as one trouble.
                 about = label if failure.fault == "message" else failure.fault
                 fields = {"queue": queue.name, "id": batch.rows[0][ID].decode(), "fault": failure.fault}
                 logs.trouble("publish.failed", about, **fields, error=failure.error)
+
+    def published(self, queue: str, count: int, created_at: float) -> None:
+        label = self.label(queue)
+        self._published[label] += count
+        if (now := time.time()) > self._sampled_at + 1 / _DELAY_SAMPLES_A_SECOND:
+            self._sampled_at = now
+            self._delay.record(max(0, now - created_at), {"queue": label})
 
     def _see_published(self, _: CallbackOptions) -> Iterable[Observation]:
         return [Observation(count, {"queue": queue}) for queue, count in list(self._published.items())]

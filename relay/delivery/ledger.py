@@ -1,7 +1,8 @@
 """Keeps the transactional publisher's ids and pending receipts in the database."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Generic
 from uuid import UUID
 
 from relay.delivery.buffer import seq_of
@@ -9,33 +10,54 @@ from relay.delivery.outcomes import receipts_of
 from relay.delivery.queues import Queue
 from relay.delivery.rounds import Parcel
 from relay.kafka.ledger import Doubt, Identity, Marker
-from relay.kafka.publisher import Pending
+from relay.kafka.publisher import Pending, T
 from relay.store import transactions
+from relay.store.recording import Receipt
 from relay.store.session import Session
 
 
-class DatabaseLedger:
+def receipts_of_parcels(parcels: Sequence[Parcel]) -> list[Receipt]:
+    seqs: dict[Queue, list[int]] = {}
+    for parcel in parcels:
+        for queue, batch in parcel.parts:
+            seqs.setdefault(queue, []).extend(map(seq_of, batch.rows))
+    return receipts_of(seqs)
+
+
+class DatabaseLedger(Generic[T]):
     """Its callers take turns on one connection, which opens only if a route needs transactions."""
 
-    def __init__(self, me: UUID, session: Session, id_prefix: str) -> None:
+    def __init__(
+        self,
+        me: UUID,
+        session: Session,
+        id_prefix: str,
+        receipts: Callable[[Sequence[T]], list[Receipt]],
+        is_of_log: bool = False,
+    ) -> None:
         self._me = me
         self._session = session
         self._id_prefix = id_prefix
+        self._receipts = receipts
+        self._is_of_log = is_of_log
         self._turn = threading.Lock()
+        self.ids: list[str] = []  # that it has claimed
 
     def claim(self, cluster: str, instead_of: Identity | None) -> Identity | None:
         old = instead_of.transactional_id if instead_of else None
         with self._turn:
             claimed = transactions.claim_id(self._session, self._me, cluster, self._id_prefix, old)
-        return Identity(*claimed) if claimed else None
+        if claimed is None:
+            return None
+        self.ids.append(claimed[0])
+        return Identity(*claimed)
 
-    def write_pending(self, transactional_id: str, marker: Marker, tags: Sequence[Parcel]) -> bool:
-        seqs: dict[Queue, list[int]] = {}
-        for parcel in tags:
-            for queue, batch in parcel.parts:
-                seqs.setdefault(queue, []).extend(map(seq_of, batch.rows))
+    def write_pending(self, transactional_id: str, marker: Marker, tags: Sequence[T]) -> bool:
+        receipts = self._receipts(tags)
         with self._turn:
-            return transactions.write_pending(self._session, self._me, transactional_id, *marker, receipts_of(seqs))
+            return transactions.write_pending(
+                self._session, self._me, transactional_id, *marker, receipts, self._is_of_log
+            )
 
     def drop_pending(self, pending: Pending) -> None:
         with self._turn:

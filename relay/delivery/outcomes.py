@@ -71,11 +71,15 @@ def receipts_of(delivered: Mapping[Queue, list[int]]) -> list[Receipt]:
 
 
 def cut_into_receipts(seqs: list[int]) -> list[list[tuple[int, int]]]:
-    """The numbers as runs, each a first and a last, in groups that fit a receipt."""
-    ordered = sorted(seqs)
+    """The numbers as runs, in groups that fit a receipt."""
+    runs = runs_of(sorted(seqs))
+    return [runs[start : start + _RECEIPT_RUNS] for start in range(0, len(runs), _RECEIPT_RUNS)]
+
+
+def runs_of(ordered: list[int]) -> list[tuple[int, int]]:
+    """The first and the last of each run of numbers."""
     if ordered[-1] - ordered[0] == len(ordered) - 1:  # a drain's usual case
-        return [[(ordered[0], ordered[-1])]]
+        return [(ordered[0], ordered[-1])]
     gaps = [(before, after) for before, after in pairwise(ordered) if after != before + 1]
     firsts, lasts = [ordered[0], *(after for _, after in gaps)], [*(before for before, _ in gaps), ordered[-1]]
-    runs = list(zip(firsts, lasts, strict=True))
-    return [runs[start : start + _RECEIPT_RUNS] for start in range(0, len(runs), _RECEIPT_RUNS)]
+    return list(zip(firsts, lasts, strict=True))

@@ -11,7 +11,7 @@ from relay.config.model import Config, Delivery
 from relay.delivery.assessment import queue_troubles
 from relay.delivery.fetcher import Fetcher
 from relay.delivery.instruments import Instruments
-from relay.delivery.ledger import DatabaseLedger
+from relay.delivery.ledger import DatabaseLedger, receipts_of_parcels
 from relay.delivery.queues import Queues
 from relay.delivery.recorder import Recorder
 from relay.delivery.rounds import Parcel, Round, hold_back, take_round
@@ -64,15 +64,17 @@ class Pipeline:
         self._around = around
         self._term: int | None = None  # of the lease under which it sends, if it has one
         self._assess_at = 0.0
-        self._topics = Topics(kafka, wake)
-        self._ledger = DatabaseLedger(around.me, around.session("transactions"), settings.id_prefix(kafka))
-        shared = Shared(kafka, self._topics, self._ledger, Throttle(), self._may_send, wake)
+        self.topics = Topics(kafka, wake)
+        self._ledger = DatabaseLedger(
+            around.me, around.session("transactions"), settings.id_prefix(kafka), receipts_of_parcels
+        )
+        shared = Shared(kafka, self.topics, self._ledger, Throttle(), self._may_send, wake)
         self._recovery = Recovery(shared)
         self._publishers: dict[Delivery, Publisher[Parcel]] = {
-            Delivery.at_least_once: PlainPublisher(kafka, self._topics, self._may_send, wake),
+            Delivery.at_least_once: PlainPublisher(kafka, self.topics, self._may_send, wake),
             Delivery.exactly_once: TransactionalPublisher(shared),
         }
-        self.survey = Survey(config, self._topics.settings_of)
+        self.survey = Survey(config, self.topics.settings_of)
         self.queues = Queues(config, around.me, settings.batch_limit(kafka))
         self.fetcher = Fetcher(around.me, self.queues, around.session("fetcher"), wake)
         self.recorder = Recorder(around.me, around.session("recorder"), wake, around.on_receipts)
@@ -120,7 +122,7 @@ class Pipeline:
         self._term = None
         for publisher in self._publishers.values():
             publisher.close()
-        for part in (self._topics, self._ledger, self.fetcher, self.recorder):
+        for part in (self.topics, self._ledger, self.fetcher, self.recorder):
             part.close()
 
     def _may_send(self) -> bool:
@@ -160,12 +162,12 @@ class Pipeline:
             for delivery, publisher in self._publishers.items()
             if publisher.is_ready
         }
-        return take_round(self.queues, self._topics.get, occupied, time.monotonic())
+        return take_round(self.queues, self.topics.get, occupied, time.monotonic())
 
     def _start_fetch(self) -> None:
         if self.fetcher.is_free and self._term is not None:
             self.recorder.forget_recorded()
-            self.queues.look_up_topics(self._topics.get)
+            self.queues.look_up_topics(self.topics.get)
             self.fetcher.start()
 
     def _send(self, taken: Round) -> None:
@@ -186,12 +188,12 @@ class Pipeline:
         if now < self._assess_at:
             return
         self._assess_at = now + _ASSESS_GAP + len(self.queues) * _ASSESS_GAP_FOR_EACH_QUEUE
-        if not self._topics.thread.is_alive():
+        if not self.topics.thread.is_alive():
             raise RuntimeError("the thread that looks up topics has died")
         self._recovery.follow(self.queues.in_doubt)
         troubles = nsmallest(_MOST_QUEUE_TROUBLES, [*queue_troubles(self.queues), *self.recorder.troubles()], key=rank)
-        if self._topics.outage:
-            troubles.append(Trouble(Kind.relay_cut_off, self._topics.outage.error))
+        if self.topics.outage:
+            troubles.append(Trouble(Kind.relay_cut_off, self.topics.outage.error))
         else:
             troubles += filter(None, [self._recovery.trouble, *(each.trouble for each in self._publishers.values())])
         self._around.troubles.set("pipeline", *troubles)

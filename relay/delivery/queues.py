@@ -17,6 +17,11 @@ MOST_QUEUES = 50_000  # further ones wait until some have emptied
 _BATCH_HEADER = 100  # Kafka counts it toward a topic's limit
 
 
+def batch_limit_for(topic: Topic, own_limit: int) -> int:
+    most = topic.settings.most_bytes
+    return own_limit if most is None else min(own_limit, most - _BATCH_HEADER)
+
+
 class Queue:
     def __init__(self, name: str, route: Route, batch_limit: int) -> None:
         self.name = name
@@ -115,8 +120,7 @@ class Queues:
         return queue.buffer.follow_topic(topic.partitions, topic.offline, self.batch_limit_for(topic))
 
     def batch_limit_for(self, topic: Topic) -> int:
-        most = topic.settings.most_bytes
-        return self._batch_limit if most is None else min(self._batch_limit, most - _BATCH_HEADER)
+        return batch_limit_for(topic, self._batch_limit)
 
     def take_new_modes(self) -> list[Destination]:
         modes, self._new_modes = self._new_modes, {}

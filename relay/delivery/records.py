@@ -27,27 +27,28 @@ _decode = json.JSONDecoder(object_pairs_hook=list, parse_int=str, parse_float=st
 class Records:
     def __init__(self, route: Route, queue: str) -> None:
         self._queue = queue
-        self._id_header = route.id_header
+        self.id_header = route.id_header
         self._templates = route.headers
+        self.has_route_headers = bool(route.headers)
         self._fields = {
             name: [field for _, field, _, _ in Formatter().parse(template) if field in _FIELDS]
             for name, template in route.headers.items()
         }
-        widest = self._route_headers([_WIDEST])[0]
+        widest = self.route_headers([_WIDEST])[0]
         self.overhead = _RECORD_OVERHEAD + len(route.id_header.encode())
         self.overhead += sum(len(f"{name}{value!s}".encode()) + _HEADER_OVERHEAD for name, value in widest)
 
     def build(self, rows: list[Row]) -> Iterator[Record]:
         """Headers are the route's, then the message's, then the id. Each record is made just before it is used."""
-        name, own = self._id_header, parse_headers(rows)
+        name, own = self.id_header, parse_headers(rows)
         if self._templates:
             return (
                 (row[KEY], row[VALUE], [*first, *own[row[HEADERS]], (name, row[ID])])
-                for row, first in zip(rows, self._route_headers(rows), strict=True)
+                for row, first in zip(rows, self.route_headers(rows), strict=True)
             )
         return ((row[KEY], row[VALUE], [*own[row[HEADERS]], (name, row[ID])]) for row in rows)
 
-    def _route_headers(self, rows: list[Row]) -> list[tuple[Header, ...]]:
+    def route_headers(self, rows: list[Row]) -> list[tuple[Header, ...]]:
         columns: list[list[Header]] = []
         for name, template in self._templates.items():
             if fields := self._fields[name]:

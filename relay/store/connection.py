@@ -1,5 +1,6 @@
 """Opens connections with the relay's defaults."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import psycopg
@@ -47,6 +48,10 @@ class Direct:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+
+    def transaction(self) -> AbstractContextManager[object]:
+        """For calls that must commit together."""
+        return self._connection.transaction()
 
     def call(self, name: str, /, **parameters: object) -> list[Any]:
         with self._connection.transaction():

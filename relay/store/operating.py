@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from uuid import UUID
 
 from relay.store.queries import Caller, as_json
+from relay.store.streaming import SlotStatus
 
 Progress = dict[str, Any]  # where relay.act() goes on
 Problem = dict[str, Any]  # its `kind` says which other keys it has
@@ -102,11 +103,24 @@ class ScheduleStatus(TypedDict):
     error: str | None
 
 
+class CaptureStatus(TypedDict):
+    table: str
+    queue: str
+    via: str
+    envelope: bool
+    columns: list[str]
+    backfill: str  # not started, running or done
+    backfilled: int
+    estimated_rows: int | None
+
+
 class Status(TypedDict):
     queues: list[QueueStatus]
     relays: list[RelayStatus]
     receivers: list[ReceiverStatus]
     schedules: list[ScheduleStatus]
+    captures: list[CaptureStatus]
+    slot: SlotStatus | None
     problems: list[Problem]
     complete: bool  # false if a lock kept part of it from being read
 
@@ -138,11 +152,6 @@ class Traces(NamedTuple):
 class Resumed(NamedTuple):
     resumed: list[str]
     still_paused_by: list[str]
-
-
-class Backfilled(NamedTuple):
-    sent: int
-    is_done: bool
 
 
 class Rights(NamedTuple):
@@ -203,15 +212,6 @@ def pause(caller: Caller, queue: str) -> None:
 
 def resume(caller: Caller, queue: str) -> Resumed:
     return Resumed(*caller.call("resume", queue=queue)[0])
-
-
-def backfill(caller: Caller, table: str, rows: int, restart: bool) -> Backfilled:
-    return Backfilled(*caller.call("backfill", table=table, rows=rows, restart=restart)[0])
-
-
-def estimate_rows(caller: Caller, table: str) -> int | None:
-    estimate: int | None = caller.call("estimate_rows", table=table)[0][0]
-    return estimate
 
 
 def rights_to_run(caller: Caller) -> Rights:

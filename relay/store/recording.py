@@ -9,6 +9,8 @@ from relay.config.model import Retry
 from relay.failure import Failure
 from relay.store.queries import Caller, array
 
+NOT_KEPT = timedelta(0)
+
 
 class Receipt(NamedTuple):
     queue: str

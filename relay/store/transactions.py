@@ -30,9 +30,10 @@ def write_pending(
     topics: list[str],
     token: int,
     receipts: Sequence[Receipt],
+    is_of_log: bool,
 ) -> bool:
     """False if the relay is no longer a member."""
-    marker = {"id": transactional_id, "group": group, "topics": topics, "token": token}
+    marker = {"id": transactional_id, "group": group, "topics": topics, "token": token, "is_of_log": is_of_log}
     return bool(caller.call("write_pending", me=me, **marker, **receipt_columns(receipts)))
 
 

@@ -47,7 +47,7 @@ END $$;
 -- Commits only once it is on disk, and on a synchronous standby. No row if the id is no longer this member's.
 CREATE OR REPLACE FUNCTION relay.write_pending(
     me uuid, id text, marker_group text, marker_topics text[], token bigint,
-    queues text[], seqs int8multirange[], counts integer[], keep_seconds float8[]
+    queues text[], seqs int8multirange[], counts integer[], keep_seconds float8[], is_of_log boolean DEFAULT false
 ) RETURNS SETOF boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 BEGIN
@@ -55,7 +55,7 @@ BEGIN
         -- A repeat writes again, so that it too waits for the disk.
         RETURN QUERY
         INSERT INTO relay.pending_receipts
-        SELECT t.id, token, marker_group, marker_topics, now(), queues, seqs, counts, keep_seconds
+        SELECT t.id, token, marker_group, marker_topics, now(), queues, seqs, counts, keep_seconds, is_of_log
         FROM relay.transactional_ids t WHERE t.id = id AND t.relay = me AND t.dropped_token < token FOR SHARE
         ON CONFLICT ON CONSTRAINT pending_receipts_pkey DO UPDATE SET written_at = excluded.written_at
         RETURNING true;
@@ -104,7 +104,8 @@ BEGIN
     IF (last = coalesce(token, last)) IS NOT TRUE THEN
         RETURN false;
     END IF;
-    PERFORM relay.write_receipts(p.queues, p.seqs, p.counts, p.keep_seconds)
+    PERFORM CASE WHEN p.is_of_log THEN relay.note_committed_changes(p.queues, p.seqs, p.counts)
+                 ELSE relay.write_receipts(p.queues, p.seqs, p.counts, p.keep_seconds) END
     FROM relay.pending_receipts p WHERE p.transactional_id = id AND (p.token < last OR is_committed);
     DELETE FROM relay.pending_receipts p WHERE p.transactional_id = id;
     UPDATE relay.transactional_ids t SET relay = NULL WHERE t.id = id;

@@ -130,17 +130,6 @@ BEGIN
     FROM pg_prepared_xacts WHERE database = current_database() AND statement_timestamp() - prepared > old;
 END $$;
 
-CREATE OR REPLACE FUNCTION relay.outdated_captures() RETURNS SETOF jsonb LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN QUERY
-    SELECT jsonb_build_object('kind', 'capture_outdated', 'table', c.source::text) FROM relay.captures c
-    WHERE EXISTS (SELECT FROM pg_class WHERE oid = c.source) AND (
-        to_regproc(format('relay.capture_%s_row', c.number)) IS NULL
-        OR c.tables <> (SELECT count(*) FROM relay.tables_of(c.source))
-        OR EXISTS (SELECT FROM relay.tables_of(c.source) part WHERE 2 <> (
-            SELECT count(*) FROM pg_trigger WHERE tgrelid = part AND tgname LIKE 'relay\_capture%' AND tgenabled <> 'D')));
-END $$;
-
 -- The queues, and the problems that are found by reading the outbox. `is_explained` says that a problem is known which
 -- could stop any queue. Otherwise a routed queue that has stood still for half a minute is one itself.
 CREATE OR REPLACE FUNCTION relay.queue_status(is_explained boolean, OUT queues jsonb, OUT problems jsonb[])
@@ -184,6 +173,8 @@ DECLARE
     relays jsonb := '[]';
     receivers jsonb := '[]';
     schedules jsonb := '[]';
+    captures jsonb := '[]';
+    slot jsonb;
     outbox record;
     queues jsonb := '[]';
     is_whole boolean := true;
@@ -201,7 +192,7 @@ BEGIN
         queues := outbox.queues;
         problems := problems || outbox.problems
             || ARRAY(SELECT jsonb_build_object('kind', 'paused', 'queue', pattern) FROM relay.pauses)
-            || ARRAY(SELECT relay.outdated_captures())
+            || ARRAY(SELECT relay.capture_problems())
             || ARRAY(SELECT trouble || jsonb_build_object('receiver', name, 'group', consumer_group)
                      FROM relay.live_receivers, jsonb_array_elements(troubles) trouble);
         SELECT coalesce(jsonb_agg(jsonb_build_object(
@@ -212,6 +203,8 @@ BEGIN
             'name', name, 'cron', cron, 'timezone', timezone, 'queue', queue, 'since', since, 'next_at', next_at,
             'error', error, 'now', statement_timestamp()) ORDER BY name), '[]')
         INTO schedules FROM relay.schedules;
+        captures := relay.capture_figures();
+        slot := relay.slot_figures();
     EXCEPTION WHEN lock_not_available THEN
         is_whole := false;
         IF problems = '{}' THEN
@@ -220,6 +213,6 @@ BEGIN
     END;
     problems := problems || ARRAY(SELECT relay.old_transactions(old_transaction));
     RETURN relay.legible(jsonb_build_object(
-        'queues', queues, 'relays', relays, 'receivers', receivers, 'schedules', schedules, 'problems', problems,
-        'complete', is_whole)::text)::jsonb;
+        'queues', queues, 'relays', relays, 'receivers', receivers, 'schedules', schedules, 'captures', captures,
+        'slot', slot, 'problems', problems, 'complete', is_whole)::text)::jsonb;
 END $$;

@@ -19,11 +19,14 @@ FROM (VALUES
     ('{run,admin}', true, '{archive_receipts,mend_numbering,backlog,record_deliveries,drop_pending,resolve_doubt}'),
     ('{run,admin}', false, '{claim_transactional_id,write_pending,doubts,note_destinations}'),
     ('{run,admin}', false, '{wait_and_fetch,add_member,renew_member,leave,status,recent_queues}'),
+    ('{run,admin}', false, '{claim_stream,release_stream,log_captures,note_layout,note_gap,mark_log,has_read_log,slot_figures}'),
+    ('{run,admin}', true, '{advance_stream,open_for_changes}'),
+    ('{run,admin}', false, '{check_log_access}'),
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible}'),
     ('{admin}', false, '{history_ends,lacks_tombstone,copies_elsewhere,undelivered_of,erase_traces,give_up_transaction}'),
     ('{admin}', false, '{take_back,skip,is_skip_waiting,make_due}'),
     ('{admin}', true, '{forget_ids,reopen_versions}'),
-    ('{}', false, '{wake,refuse_unreadable,drop_receipts}'),
+    ('{}', false, '{wake,refuse_unreadable,drop_receipts,refuse_truncate}'),
     ('{}', true, '{pass_by_delivered}')
 ) e (access, pinned, names)
 JOIN pg_proc p ON p.proname = ANY (e.names) AND p.pronamespace = 'relay'::regnamespace;

@@ -100,6 +100,58 @@ CREATE TYPE relay.fetched AS (
 ALTER TABLE relay.outbox ADD lapses integer, ADD excused integer, ADD alone_with uuid, ADD traceback text;
 ALTER TABLE relay.seen ADD seen_at timestamptz NOT NULL DEFAULT now();
 
+-- A table can feed several queues, by trigger or from the log.
+DROP FUNCTION IF EXISTS relay.capture, relay.uncapture, relay.backfill, relay.captured, relay.drop_capture_functions,
+    relay.outdated_captures;
+ALTER TABLE relay.captures
+    DROP CONSTRAINT captures_pkey, ADD PRIMARY KEY (source, queue),
+    ADD via text NOT NULL DEFAULT 'trigger',
+    ADD envelope boolean NOT NULL DEFAULT false,
+    ADD era integer NOT NULL DEFAULT 0,  -- see relay.first_version()
+    ADD key_size integer,  -- in columns; null while it still has the trigger that release 0.1.0 made
+    ADD parts regclass[] NOT NULL DEFAULT '{}',  -- the table and its partitions
+    -- The rest is for the log.
+    ADD attnums smallint[], ADD types oid[],  -- as relay.bound_columns() lists them
+    ADD layout jsonb,  -- the table's columns, at a time no later than the stream's position
+    ADD since pg_lsn,  -- it takes the changes that were committed from here on; none if null
+    ADD tag uuid NOT NULL DEFAULT '00000000-0000-0000-0000-000000000000',  -- part of each of its messages' ids
+    ADD gap text;  -- why some changes were not sent
+UPDATE relay.captures SET parts = ARRAY(SELECT source UNION SELECT relid FROM pg_partition_tree(source))
+WHERE tables = greatest(1, (SELECT count(*) FROM pg_partition_tree(source)));
+ALTER TABLE relay.captures DROP tables;
+
+-- Captured rows whose last change could not be a message.
+CREATE TABLE relay.unsent (
+    capture integer,
+    digest bigint,  -- of the whole key
+    key text NOT NULL,  -- its beginning
+    problem text NOT NULL,
+    number bigint GENERATED ALWAYS AS IDENTITY,
+    PRIMARY KEY (capture, digest)
+);
+
+-- How far the log has been read. Its changes are numbered in their order, the same each time that they are read.
+CREATE TABLE relay.stream (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    era integer NOT NULL DEFAULT 0,
+    slot name,
+    lsn pg_lsn,  -- where reading begins again; null while the slot is being made or dropped
+    counted bigint NOT NULL DEFAULT 0,  -- the last number before `lsn`
+    handled bigint NOT NULL DEFAULT 0,  -- the changes up to this number are in Kafka or in the outbox
+    reader uuid,
+    server_started_at timestamptz,  -- when the reader claimed it
+    made_full regclass[] NOT NULL DEFAULT '{}'  -- the tables whose replica identity is to be set back
+);
+INSERT INTO relay.stream DEFAULT VALUES;
+-- Changes past `handled` that a reader which has gone did commit to Kafka.
+CREATE TABLE relay.committed_changes (queue text COLLATE "C" PRIMARY KEY, numbers int8multirange NOT NULL);
+ALTER TABLE relay.pending_receipts ADD is_of_log boolean NOT NULL DEFAULT false;  -- then `seqs` are changes' numbers
+-- Always empty: a row is put in and taken out again, to reach the reader through the log. With no `rows`, it says
+-- that the captures have changed.
+CREATE TABLE relay.log_notes (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), capture integer, rows text)
+WITH (vacuum_truncate = false, toast.vacuum_truncate = false);
+ALTER TABLE relay.log_notes ALTER rows SET STORAGE EXTERNAL;
+
 -- The workers and inboxes that are running.
 CREATE UNLOGGED TABLE relay.receivers (
     number integer PRIMARY KEY,  -- also the first key of an advisory lock in each of its handlers' transactions

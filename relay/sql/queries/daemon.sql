@@ -71,7 +71,7 @@ SELECT * FROM relay.claim_transactional_id(%(me)s, %(claim)s, %(cluster)s, %(pre
 -- name: write_pending
 SELECT relay.write_pending(
     %(me)s, %(id)s, %(group)s, %(topics)s::text[], %(token)s,
-    %(queues)s::text[], %(seqs)s::int8multirange[], %(counts)s::integer[], %(keep_seconds)s::float8[])
+    %(queues)s::text[], %(seqs)s::int8multirange[], %(counts)s::integer[], %(keep_seconds)s::float8[], %(is_of_log)s)
 
 -- name: drop_pending
 SELECT relay.drop_pending(%(me)s, %(id)s, %(token)s) IS NULL

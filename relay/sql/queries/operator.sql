@@ -19,13 +19,6 @@ SELECT relay.pause(%(queue)s)
 -- name: resume
 SELECT * FROM relay.resume(%(queue)s)
 
--- name: backfill
-SELECT * FROM relay.backfill(%(table)s::regclass, %(rows)s, %(restart)s)
-
--- name: estimate_rows
-SELECT nullif(sum(greatest(reltuples, 0)), 0)::bigint FROM pg_class
-WHERE oid IN (SELECT relay.tables_of(%(table)s::regclass)) AND relkind = 'r'
-
 -- name: missing_rights
 SELECT current_user, array_agg(proname::text ORDER BY proname) FILTER (WHERE NOT has_function_privilege(oid, 'EXECUTE'))
 FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND proname IN ('fetch', 'record_deliveries', 'renew_member')

@@ -1,0 +1,1 @@
+"""Capture from the log: stream, decode, and publish or put into the outbox. Start at reader.py."""
