@@ -1,6 +1,6 @@
 """Moving the customers table to a new database while it is in use. `python customers.py` applies the stream.
 
-1. Run CAPTURE on the old database. The application does not change.
+1. Run CAPTURE on the old database, with `--via log` if you like. The application does not change.
 2. Start a relay there, and this program against the new database.
 3. `relay backfill customers` sends the rows that were there before.
 4. Once the stream has caught up, switch the application to `write` on the new database.
@@ -12,7 +12,7 @@ from typing import Any
 import relay
 
 SCHEMA = "CREATE TABLE customers (id bigint PRIMARY KEY, name text NOT NULL, credit numeric NOT NULL)"
-CAPTURE = "SELECT relay.capture('customers', queue => 'customers', columns => ARRAY['name', 'credit'])"
+CAPTURE = "relay capture customers --queue customers --columns name,credit"
 NEW_SCHEMA = f"""{SCHEMA};
 SELECT relay.create_queue('customers.retry');
 -- The new database's own versions start above any that the old one can have given.

@@ -16,7 +16,8 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.cimpl import Consumer
 
 from stack.kafka import Kafka
-from stack.process import Program, Server
+from stack.postgres import sql
+from stack.process import Program, Server, wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -70,8 +71,14 @@ def read_again(kafka: Kafka, receiver: Receiver, group: str, *topics: str) -> No
     kafka.wait_consumed(group, *topics)
 
 
+def wait_read(url: str, timeout: float = 300) -> None:
+    """Until a relay has read the database's log to its end, if it has a capture from the log."""
+    [(mark,)] = sql(url, "SELECT relay.mark_log()")
+    wait_for(lambda: sql(url, "SELECT relay.has_read_log(%s)", [mark]) != [(False,)], "the log to be read", timeout)
+
+
 def report(checks: dict[str, bool], started: float, kills: Counter[str]) -> int:
-    print(f"Killed {dict(kills)} in {time.monotonic() - started:.0f} s.")
+    print(f"Faults: {dict(kills)}, in {time.monotonic() - started:.0f} s.")
     for claim, holds in checks.items():
         print(f"{'ok    ' if holds else 'FAILED'} {claim}")
     return 0 if all(checks.values()) else 1

@@ -1,6 +1,7 @@
 """A table moves to a new database under writes, while the relay, the consumer and the broker are killed at random."""
 
 import argparse
+import os
 import sys
 import threading
 import time
@@ -10,7 +11,8 @@ from random import Random
 
 import psycopg
 
-from runs.examples import Receiver, killing, load, read_again, report
+from runs.examples import Receiver, killing, load, read_again, report, wait_read
+from stack import tools
 from stack.daemon import Relay
 from stack.kafka import Kafka
 from stack.postgres import Postgres, sql
@@ -39,18 +41,26 @@ def main() -> int:
     parser = argparse.ArgumentParser("examples/migration/run", description=__doc__)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--via", choices=("trigger", "log"), default="trigger")
     options = parser.parse_args()
     exit_on_sigterm()
     started, example = time.monotonic(), load("migration/customers.py")
     with ExitStack() as stack:
-        postgres, kafka = stack.enter_context(Postgres()), stack.enter_context(Kafka())
+        postgres, kafka = stack.enter_context(Postgres(wal_level="logical")), stack.enter_context(Kafka())
         old, new = postgres.create_database("before"), postgres.create_database("after")
         sql(old, example["SCHEMA"])
         sql(
             old,
             f"INSERT INTO customers SELECT n, 'customer ' || n, n / 100.0 FROM generate_series(1, {options.rows}) n",
         )
-        sql(old, example["CAPTURE"])
+        tools.run(
+            sys.executable,
+            "-m",
+            *example["CAPTURE"].split(),
+            "--via",
+            options.via,
+            env=os.environ | {"RELAY_DATABASE_URL": old},
+        )
         sql(new, example["NEW_SCHEMA"])
         kafka.create_topic("customers")
         relay = stack.enter_context(Relay(old, kafka.bootstrap, lease="2s"))
@@ -60,6 +70,7 @@ def main() -> int:
             wait_for(lambda: not sql(url, "SELECT 1 FROM relay.outbox LIMIT 1"), "an empty outbox", 300, 0.2)
 
         def catch_up() -> None:
+            wait_read(old)
             wait_empty(old)
             kafka.wait_consumed("migration", "customers")
 

@@ -18,9 +18,9 @@ JSON = "org.apache.kafka.connect.json.JsonConverter"
 _CONNECT_DEFAULTS = ("-Xms256M", "-Xmx2G", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")  # as its start script has them
 
 
-def create_slot(url: str) -> None:
-    """From here on, the inserts into outboxevent wait for a connector."""
-    sql(url, "CREATE PUBLICATION dbz_publication FOR TABLE outboxevent")
+def create_slot(url: str, table: str = "outboxevent") -> None:
+    """From here on, the table's changes wait for a connector."""
+    sql(url, f"CREATE PUBLICATION dbz_publication FOR TABLE {table}")
     sql(url, "SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')")
 
 

@@ -39,18 +39,23 @@ def timed_insert(contender: Contender, queue: str, each: int = 1, delay: float =
 def measure_latency(
     rig: Rig, contender: Contender, url: str, topic: str, rate: int, queue: str = "", delay: float = 0, seconds: int = 8
 ) -> Figures:
-    """One message a transaction, at random intervals. The first second is left out."""
+    return measure_delays(rig, url, topic, timed_insert(contender, queue or topic, delay=delay), rate, seconds, delay)
+
+
+def measure_delays(
+    rig: Rig, url: str, topic: str, statement: str, rate: int, seconds: int, delay: float = 0, before: bytes = b"["
+) -> Figures:
+    """One message a transaction, at random intervals. Its time stands after `before`. The first second is left out."""
     os.sync()  # or the write-back of an earlier load stalls every commit for a while
     ends = rig.kafka.ends(topic)
     consumer = rig.kafka.consumer([])
     consumer.assign([TopicPartition(*place, end) for place, end in ends.items()])
     consumer.poll(0.5)
     delays, started = [], time.time()
-    statement = timed_insert(contender, queue or topic, delay=delay)
     with pgbench(rig, url, statement, "-R", rate, "-T", seconds, "-c", 8) as writers:
         while (record := consumer.poll(0.7 + delay)) is not None or writers.is_running:
             if record is not None:
-                due = float((record.value() or b"")[1:].partition(b",")[0])
+                due = float((record.value() or b"").partition(before)[2].partition(b",")[0])
                 if due > started + 1:
                     delays.append(time.time() - due)
     consumer.close()

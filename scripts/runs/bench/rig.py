@@ -25,7 +25,7 @@ CREATE TABLE outboxevent (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid(), aggregatetype text NOT NULL, aggregateid text NOT NULL,
     type text, tenant text, payload text COMPRESSION lz4)
 """
-_TUNING = {
+TUNING: dict[str, object] = {
     "max.batch.size": 8192,
     "max.queue.size": 32768,
     "max.queue.size.in.bytes": 2**27,  # without it, large payloads fill the heap
@@ -45,6 +45,7 @@ class Rig:
         broker["message.max.bytes"] = 17 * 2**20
         self.kafka = stack.enter_context(Kafka(1, broker, {"PROXIED": "PLAINTEXT"}, ["-Xmx1g", "-XX:+UseG1GC"]))
         self._workers: dict[bool, Debezium] = {}
+        self.has_warm_connector = False  # for a table's own changes
 
     def scaled(self, count: float) -> int:
         return max(1, round(count * self.scale))
@@ -154,7 +155,7 @@ class DebeziumRouter(Contender):
             "extended.headers.enabled": "false",  # so that the records are the same on both sides
             "producer.override.bootstrap.servers": bootstrap,
             "producer.override.linger.ms": self.linger_ms,
-            **(_TUNING if self.is_tuned else {}),
+            **(TUNING if self.is_tuned else {}),
         }
         if headers:
             settings["transforms.outbox.table.fields.additional.placement"] = "type:header,tenant:header"
