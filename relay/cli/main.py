@@ -8,7 +8,7 @@ from contextlib import suppress
 import psycopg
 import typer
 
-from relay.cli import actions, backfill, check, messages, receivers, run, status
+from relay.cli import actions, adopt, backfill, check, messages, receivers, run, status
 from relay.cli.options import Exit
 from relay.errors import RelayError, SchemaError
 from relay.store.errors import describe
@@ -24,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for panel, commands in {
-    "Run": (run.migrate, check.check, run.run, receivers.worker, backfill.backfill),
+    "Run": (run.migrate, check.check, run.run, receivers.worker, backfill.backfill, adopt.adopt),
     "See": (status.status, messages.list_, messages.show),
     "Fix": (actions.retry, actions.discard, actions.move, actions.replay, actions.purge, actions.pause, actions.resume),
     "Fix a worker or an inbox": (receivers.take_back, receivers.skip, receivers.forget),
