@@ -2,16 +2,18 @@
 
 database:
   # With several hosts, the relay follows the primary through a failover.
-  url: postgresql://relay@db-1.internal,db-2.internal/shop?sslmode=verify-full
+  # sslrootcert is the authority that signed their certificates; for a public one, write sslrootcert=system.
+  url: postgresql://relay@db-1.internal,db-2.internal/shop?sslmode=verify-full&sslrootcert=${SECRETS:-/run/secrets}/database-ca.pem
   password_file: ${SECRETS:-/run/secrets}/database-password  # read anew for each connection
 
 kafka:
   bootstrap.servers: kafka-1.internal:9093,kafka-2.internal:9093
   security.protocol: SASL_SSL
+  # ssl.ca.location: /run/secrets/kafka-ca.pem  # default: the system's authorities
   sasl.mechanism: SCRAM-SHA-512
   sasl.username: outbox-relay  # docs/exactly-once.md lists the rights that it needs
   sasl.password.file: ${SECRETS:-/run/secrets}/kafka-password
-  compression.type: lz4
+  compression.type: lz4       # default: none. Azure Event Hubs does not take lz4.
 
 routes:
   - queue: payments

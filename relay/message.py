@@ -1,6 +1,8 @@
 """Messages as the application and the receivers hold them."""
 
 import json
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -12,7 +14,8 @@ from relay.errors import MessageError
 
 _decode = json.JSONDecoder(parse_float=Decimal).decode
 
-Key = str | int | UUID
+Key = str | int | UUID | bytes
+BYTES = (bytes, bytearray, memoryview)
 
 
 class _NoPayload:
@@ -21,6 +24,21 @@ class _NoPayload:
 
 
 NO_PAYLOAD: Any = _NoPayload()  # None is a payload: JSON null
+
+
+def stored_headers(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """As the outbox has them, where a binary value is {"base64": "..."}."""
+    return {
+        name: {"base64": b64encode(value).decode()} if isinstance(value, BYTES) else value
+        for name, value in headers.items()
+    }
+
+
+def _read_headers(stored: str) -> dict[str, Any]:
+    return {
+        name: b64decode(value["base64"]) if isinstance(value, dict) else value
+        for name, value in json.loads(stored).items()
+    }
 
 
 @dataclass(slots=True)
@@ -49,11 +67,14 @@ class Message:
     attempts: int
 
     @classmethod
-    def from_row(cls, *columns: Any) -> Self:
+    def from_row(cls, *columns: Any, key_bytes: bytes | None = None) -> Self:
         """From the columns of a query, in the order of the fields. Some drivers give bytes as a memoryview."""
         id, queue, key, value, headers, *rest = columns
         value = None if value is None else bytes(value)
-        return cls(id, queue, key, value, json.loads(headers) if headers else {}, *rest)
+        message = cls(id, queue, key, value, _read_headers(headers) if headers else {}, *rest)
+        if key_bytes is not None:
+            message.key_bytes = bytes(key_bytes)
+        return message
 
     def fresh(self) -> Self:
         """A copy for one call of a handler, which may change it and then be called again."""
@@ -61,6 +82,11 @@ class Message:
         copy.__dict__ = self.__dict__ | {"headers": dict(self.headers)}
         copy.__dict__.pop("payload", None)
         return copy
+
+    @cached_property
+    def key_bytes(self) -> bytes | None:
+        """The key as Kafka has it, whether it was sent as text or as bytes."""
+        return None if self.key is None else self.key.encode()
 
     @property
     def tombstone(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from relay.client.adapters import Anytime, Rows, execute
-from relay.client.encoding import key_text, to_json
+from relay.client.encoding import plain_key, to_json
 from relay.message import NO_PAYLOAD, Key, Message
 from relay.store import schema
 from relay.store.queries import Caller, query
@@ -15,14 +15,15 @@ if TYPE_CHECKING:
 
 def sent(conn: Any, queue: str | None = None) -> list[Message]:
     """Every message that the connection can see, delivered or not, in the order sent."""
-    return [Message.from_row(*row) for row in execute(conn, Anytime(query("sent")), {"queue": queue})]
+    rows = execute(conn, Anytime(query("sent")), {"queue": queue})
+    return [Message.from_row(*columns, key_bytes=key_bytes) for *columns, key_bytes in rows]
 
 
 def assert_sent(conn: Any, queue: str, payload: Any = NO_PAYLOAD, *, key: Key | None = None, count: int = 1) -> None:
     """Fails unless exactly `count` messages of the queue have this payload and key, where those are given."""
     __tracebackhide__ = True
     messages = sent(conn, queue)
-    matching = [m for m in messages if (key is None or m.key == key_text(key)) and _carries(m, payload)]
+    matching = [m for m in messages if (key is None or _has_key(m, key)) and _carries(m, payload)]
     if len(matching) != count:
         listing = "".join(f"\n  key={message.key!r} value={message.value!r}" for message in messages[:20])
         raise AssertionError(
@@ -33,6 +34,11 @@ def assert_sent(conn: Any, queue: str, payload: Any = NO_PAYLOAD, *, key: Key | 
 def assert_not_sent(conn: Any, queue: str, payload: Any = NO_PAYLOAD, *, key: Key | None = None) -> None:
     __tracebackhide__ = True
     assert_sent(conn, queue, payload, key=key, count=0)
+
+
+def _has_key(message: Message, key: Key) -> bool:
+    plain = plain_key(key)
+    return message.key_bytes == (plain.encode() if isinstance(plain, str) else plain)
 
 
 def _carries(message: Message, payload: Any) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import inspect
 import json
+import os
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
@@ -20,6 +21,8 @@ import psycopg2.extras
 import pydantic
 import pytest
 import sqlalchemy
+from alembic.migration import MigrationContext
+from alembic.operations import Operations
 from django.conf import settings
 from django.db import connection as django_connection
 from django.db import transaction as django_transaction
@@ -31,6 +34,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_asyn
 
 import relay
 from helpers import cli, fill, one, rows, running, states, wait_states, waiting
+from manual import snippet
 from relay.receivers.running import own_loop
 from stack import tools
 from stack.postgres import sql
@@ -136,6 +140,7 @@ def test_every_library(library, db, url):
         {"queue": "q", "key": id, "tombstone": True},
         {"queue": "q", "payload": None, "deliver_at": at},
         {"queue": "q", "payload": "text", "key": "later", "delay": timedelta(hours=1)},
+        {"queue": "q", "payload": 1, "key": b"\0\xff", "headers": {"h": b"\0\xff"}, "deliver_at": at},
     ]
     with opened(library, url) as client:
         ids = [client.send(**message) for message in messages] + client.send_many(iter(messages))
@@ -149,9 +154,11 @@ def test_every_library(library, db, url):
         ("q", None, None, str(id), True, None, None),
         ("q", "null", None, None, False, None, True),
         ("q", '"text"', None, "later", False, None, True),
+        ("q", "1", None, "bytes:00ff", False, {"h": {"base64": "AP8="}}, True),
     ]
     with opened(library, url) as client:
         assert [client.cancel(ids[3]), client.cancel(id=id), client.cancel(queue="q", key="later")] == [1, 0, 2]
+        assert [client.cancel(queue="q", key=key) for key in ("bytes:00ff", b"\0\xff")] == [0, 2]
     assert waiting(db) == 7
 
 
@@ -294,14 +301,39 @@ def test_importing_relay_loads_no_driver_and_no_framework():
     assert heavy & set(loaded.split()) == set()
 
 
-@pytest.mark.parametrize("tool", ["Alembic", "Django"])
-def test_the_printed_schema_goes_through_a_migration_tools_own_call(tool, new_database):
-    url, script = new_database(migrated=False), cli("migrate", "--sql")
-    if tool == "Django":
-        with (connection := django_on(url)).schema_editor() as editor:
-            RunSQL([script]).database_forwards("app", editor, None, None)
-        connection.close()
-    else:  # op.get_bind() is a connection like this one
-        with engine_for(url, "psycopg2", False).begin() as connection:
-            connection.exec_driver_sql(script, execution_options={"no_parameters": True})
+def test_the_printed_schema_goes_through_djangos_migrations(new_database):
+    url = new_database(migrated=False)
+    with (connection := django_on(url)).schema_editor() as editor:
+        RunSQL([cli("migrate", "--sql")]).database_forwards("app", editor, None, None)
+    connection.close()
     assert sql(url, "SELECT relay.send('q', '1') IS NOT NULL") == [(True,)]
+
+
+@pytest.mark.parametrize("driver", ["psycopg2", "psycopg", "asyncpg"])
+def test_the_manuals_alembic_revision(driver, new_database, tmp_path):
+    url = new_database(migrated=False)
+    (tmp_path / "relay.sql").write_text(cli("migrate", "--sql"))
+    revision = {"__file__": tmp_path / "revision.py"}
+    exec(snippet("python.md", "from alembic import op"), revision)
+
+    def upgrade(connection):
+        with Operations.context(MigrationContext.configure(connection)):
+            revision["upgrade"]()
+
+    async def upgrade_async():
+        async with engine_for(url, driver, True).begin() as connection:
+            await connection.run_sync(upgrade)
+
+    if driver == "asyncpg":
+        awaited(upgrade_async())
+    else:
+        with engine_for(url, driver, False).begin() as connection:
+            upgrade(connection)
+    assert sql(url, "SELECT relay.send('q', '1') IS NOT NULL") == [(True,)]
+
+
+def test_the_manuals_session_sends_the_id_that_the_database_gave(db, url, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", url)
+    db.execute("CREATE TABLE orders (id serial, total numeric)")
+    exec(snippet("python.md", "session.flush()"), {"os": os, "relay": relay})
+    assert rows(db, "SELECT key, payload FROM relay.messages") == [("1", {"order": 1})]

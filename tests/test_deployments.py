@@ -1,9 +1,12 @@
 """PostgreSQL as people really run it."""
 
+import os
+
 import psycopg
 import pytest
+import trustme
 
-from helpers import Traffic, assert_complete, cli, fill, one, payloads, rows, send, states, wait_drained
+from helpers import ROOT, Traffic, assert_complete, cli, fill, one, payloads, rows, send, states, wait_drained
 from stack import tools
 from stack.daemon import Relay
 from stack.postgres import PgBouncer, Postgres, sql
@@ -191,3 +194,23 @@ def test_a_relay_waits_for_its_database_and_still_stops_when_told(kafka, topic, 
         server.freeze()
         assert relays[1].stop(10) == 0
     assert_complete(kafka, topic, 10)
+
+
+def test_the_production_sample_verifies_its_database(tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "database-ca.pem")
+    (tmp_path / "database-password").write_text("unused")
+    server = Postgres(ssl="on", ssl_key_file="server.crt")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := server.data / "server.crt")
+    os.chown(pem, server.data.stat().st_uid, -1)
+    pem.chmod(0o600)
+    with server:
+        sql(server.url(), "CREATE ROLE relay LOGIN SUPERUSER")
+        server.create_database("shop")
+        sample = (ROOT / "config/production.yaml").read_text()
+        (config := tmp_path / "relay.yaml").write_text(
+            sample.replace("db-1.internal,db-2.internal", f"127.0.0.1:{server.port}")
+        )
+        assert "No problems" in cli("status", "-c", config, SECRETS=str(tmp_path))
+        trustme.CA().cert_pem.write_to_path(tmp_path / "database-ca.pem")
+        assert "certificate verify failed" in cli("status", "-c", config, SECRETS=str(tmp_path), code=3)

@@ -14,11 +14,12 @@ from stack import tools
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 JAVA = "class Send { public static void main(String[] url) throws Exception { var connection = java.sql.DriverManager.getConnection(url[0]);\n%s } }"
+OWN_TESTS = {"schema-registry.md"}  # run where their servers are
 # How many messages each page's snippets leave in the outbox or its history.
-MESSAGES = {"README.md": 1, "sending.md": 5, "python.md": 5, "pull-queues.md": 2, "capture.md": 1}
+MESSAGES = {"README.md": 1, "sending.md": 7, "python.md": 5, "pull-queues.md": 2, "capture.md": 1}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name not in OWN_TESTS], ids=lambda page: page.name)
 def test_snippets(page, postgres, db, url, tmp_path, monkeypatch):
     environment = {"DATABASE_URL": url, "KAFKA_BOOTSTRAP_SERVERS": "127.0.0.1:1"}
     for name, value in environment.items():

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import tomllib
 
 import psycopg
 import pytest
@@ -43,6 +44,12 @@ def test_installed_outside_the_checkout(source, new_database, kafka, topic, tmp_
     assert str(site) in tools.run(site / "bin/python", "-c", program, env={}, cwd=tmp_path)
     tools.run(site / "bin/relay", "run", "--once", env=settings, cwd=tmp_path)
     assert payloads(kafka, topic) == [7]
+
+
+def test_the_image_has_every_extra_that_a_deployment_can_ask_for():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    [installed] = re.findall(r"/src\[(.*)\]", (ROOT / "Dockerfile").read_text())
+    assert set(installed.split(",")) == set(extras) - {"dev", "bench"}
 
 
 def test_the_demo():

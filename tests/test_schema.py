@@ -75,6 +75,19 @@ def test_a_command_names_the_version_found_the_version_needed_and_the_fix(new_da
         ("queue, payload, key", "'q', '1', repeat('é', 513)", "1026 bytes"),
         ("queue, payload, headers", """'q', '1', '{"a": {"b": 1}}'""", "nested"),
         ("queue, payload, headers", """'q', '1', '{"a": []}'""", "nested"),
+        *(
+            ("queue, payload, headers", f"""'q', '1', '{{"a": {value}}}'""", "binary value is written")
+            for value in (
+                '{"base64": "AP8"}',
+                '{"base64": "A-8="}',
+                '{"base64": 1234}',
+                '{"base64": "", "b": 1}',
+                '{"base64": null}',
+                '["base64"]',
+            )
+        ),
+        ("queue, payload, key, key_bytes", "'q', '1', 'a', 'b'", "key or key_bytes, not both"),
+        ("queue, payload, key_bytes", "'q', '1', decode(repeat('ff', 1025), 'hex')", "1025 bytes"),
         ("queue, payload, headers", "'q', '1', '[1]'", "not a JSON array"),
         ("queue, payload", """'q', '"\\u0000"'""", "Unicode escape"),
         ("queue, payload, tombstone", """'q', '1e999999', NULL""", "overflows"),

@@ -23,6 +23,7 @@ from helpers import QUICK, assert_complete, cli, fill, one, rows, states, wait_d
 from relay.kafka import settings
 from stack.kafka import Kafka
 from stack.process import wait_for
+from stack.proxy import Proxy
 
 ROUTE = {"queue": "*", "retry": QUICK | {"max_attempts": 1}}
 
@@ -47,9 +48,12 @@ def kafka(tmp_path_factory):
         "listener.name.secure.scram-sha-512.sasl.jaas.config": f"{security}.scram.ScramLoginModule required;",
         "listener.name.secure.oauthbearer.sasl.jaas.config": f"{security}.oauthbearer.OAuthBearerLoginModule required "
         'unsecuredLoginStringClaim_sub="broker";',
+        "listener.name.proxied.sasl.enabled.mechanisms": "OAUTHBEARER",
+        "listener.name.proxied.oauthbearer.sasl.jaas.config": f"{security}.oauthbearer.OAuthBearerLoginModule required "
+        'unsecuredLoginStringClaim_sub="broker";',
         "listener.name.secure.oauthbearer.connections.max.reauth.ms": 2000,
     }
-    with Kafka(2, broker, {"SECURE": "SASL_SSL"}) as cluster:
+    with Kafka(2, broker, {"SECURE": "SASL_SSL", "PROXIED": "SASL_PLAINTEXT"}) as cluster:
         cluster.secure = {
             "bootstrap.servers": f"127.0.0.1:{cluster.brokers[0].ports['SECURE']}",
             "security.protocol": "SASL_SSL",
@@ -139,12 +143,69 @@ def test_a_topic_whose_settings_may_not_be_read_is_published_at_least_once(db, u
     assert "lacks DescribeConfigs" in cli("check", "-c", daemon.config, COLUMNS="400")
 
 
-def test_an_oauth_token_is_refreshed_while_idle(db, kafka, topic, start_relay, tmp_path):
+@pytest.fixture
+def issue(tmp_path):
     def issue(user, seconds):
         parts = ({"alg": "none"}, {"sub": user, "iat": time.time() - 1, "exp": time.time() + seconds})
         token = b".".join(base64.urlsafe_b64encode(json.dumps(part).encode()).rstrip(b"=") for part in parts)
-        (tmp_path / "token").write_bytes(token + b".\n")
+        (tmp_path / "next").write_bytes(token + b".\n")
+        (tmp_path / "next").replace(tmp_path / "token")
 
+    return issue
+
+
+class Listening(Proxy):
+    heard = b""
+
+    async def _requests(self, client, _):
+        async for data in self._chunks(client):
+            self.heard += data
+            yield data
+
+
+def test_oauth_extensions_go_with_a_token_from_a_file(db, kafka, start_relay, issue, stack, tmp_path):
+    topic = kafka.create_topic(on=[1])
+    issue("pooled", 600)
+    allow(kafka, "pooled", topic, AclOperation.WRITE, AclOperation.DESCRIBE)
+    proxy, _ = (stack.enter_context(Listening(each.ports["PROXIED"], each.proxy_port)) for each in kafka.brokers)
+    oauth = {
+        "security.protocol": "SASL_PLAINTEXT",
+        "sasl.oauthbearer.token.file": str(tmp_path / "token"),
+        "sasl.oauthbearer.extensions": "logicalCluster=lkc-1, identityPoolId=pool-a=b",
+    }
+    fill(db, topic, 10)
+    daemon = start_relay(ROUTE, bootstrap=f"127.0.0.1:{proxy.port}", kafka=oauth)
+    wait_drained(db)
+    extensions = b"\x01logicalCluster=lkc-1\x01identityPoolId=pool-a=b\x01"
+    assert proxy.heard.count(extensions) == proxy.heard.count(b"auth=Bearer") > 0
+
+    (tmp_path / "token").unlink()
+    missing = "token cannot be read: No such file"
+    wait_for(lambda: missing in daemon.log)
+    assert f"kafka.sasl.oauthbearer.token.file: the secret file {tmp_path}/{missing}" in cli(
+        "run", "-c", daemon.config, code=2
+    )
+    issue("pooled", 600)
+    fill(db, topic, 10, start=10)
+    wait_drained(db)
+    assert_complete(kafka, topic, 20, duplicates=True)
+
+
+@pytest.mark.parametrize(
+    ("token", "extensions", "name", "cause"),
+    [
+        ("\n", "", "token.file", "is empty"),
+        *(("t", wrong, "extensions", "name=value pairs") for wrong in ("lkc-1", "a=1,b", "auth=1", "a_b=1")),
+    ],
+)
+def test_a_mistake_in_the_oauth_settings_is_named(token, extensions, name, cause, tmp_path):
+    (file := tmp_path / "token").write_text(token)
+    oauth = {"sasl.oauthbearer.token.file": str(file), "sasl.oauthbearer.extensions": extensions}
+    place, problem = settings.problem({"bootstrap.servers": "127.0.0.1:1"} | oauth)
+    assert (place, cause in problem) == (f"sasl.oauthbearer.{name}", True)
+
+
+def test_an_oauth_token_is_refreshed_while_idle(db, kafka, topic, start_relay, issue, tmp_path):
     issue("nobody", 8)
     allow(kafka, "renewed", topic, AclOperation.WRITE, AclOperation.DESCRIBE)
     start_relay(ROUTE, kafka=kafka.secure | {"sasl.oauthbearer.token.file": str(tmp_path / "token")})

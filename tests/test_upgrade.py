@@ -147,6 +147,18 @@ def test_a_migrated_schema_equals_a_fresh_one_whoever_migrates(version, old, tmp
             assert sorted(other) == sorted(fresh)
 
 
+def test_a_senders_calls_grants_and_functions_survive(db, url):
+    as_sender = url.replace("postgres@", f"{create_roles(url)['send']}@")
+    db.execute("CREATE FUNCTION mine() RETURNS uuid LANGUAGE sql RETURN relay.send('q', '1', 'bytes:00ff')")
+    db.execute("SELECT mine()")
+    schema.migrate(db)
+    sql(as_sender, "SELECT mine(), relay.send('q', '1', key_bytes => '\\x00ff', deliver_at => now() + '1 day')")
+    sql(as_sender, "INSERT INTO relay.outbox (queue, key_bytes, tombstone) VALUES ('q', '\\xff', true)")
+    assert sql(as_sender, "SELECT relay.cancel(queue => 'q', key_bytes => '\\x00ff')") == [(1,)]
+    stored = rows(db, "SELECT key, key_bytes FROM relay.messages ORDER BY seq")
+    assert stored == [("bytes:00ff", None), ("bytes:00ff", None), ("bytes:ff", b"\xff")]
+
+
 def test_the_upgrade_gives_way_to_an_open_sender_and_rewrites_no_table(db, url, connect):
     files = "SELECT array_agg(relfilenode ORDER BY oid) FROM pg_class WHERE oid = ANY (%s)"
     stored = one(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -11,7 +12,7 @@ from uuid import UUID
 import simplejson
 
 from relay.errors import MessageError
-from relay.message import NO_PAYLOAD, Key, Outgoing
+from relay.message import BYTES, NO_PAYLOAD, Key, Outgoing, stored_headers
 
 
 def _plain(value: Any) -> object:
@@ -51,11 +52,13 @@ def to_json(value: object, what: str) -> str:
         raise MessageError(f"the {what} cannot be sent as JSON: {cause}") from None
 
 
-def key_text(key: Key) -> str:
+def plain_key(key: Key) -> str | bytes:
     if isinstance(key, str):
         return key
+    if isinstance(key, BYTES):
+        return bytes(key)
     if isinstance(key, bool) or not isinstance(key, int | UUID):
-        raise MessageError(f"a key must be text, an integer or a UUID, not a {type(key).__name__}")
+        raise MessageError(f"a key must be text, bytes, an integer or a UUID, not a {type(key).__name__}")
     return str(key)
 
 
@@ -71,14 +74,15 @@ def columns(message: Outgoing, message_id: UUID) -> dict[str, Any]:
     row: dict[str, Any] = {"id": message_id.hex, "queue": message.queue}
     payload, headers = message.payload, message.headers
     if message.key is not None:
-        row["key"] = key_text(message.key)
+        key = plain_key(message.key)
+        row["key" if isinstance(key, str) else "key_bytes"] = key
     if message.tombstone:
         if payload is not NO_PAYLOAD and payload is not None:
             raise MessageError("a tombstone has no payload")
         row["tombstone"] = True
     elif payload is NO_PAYLOAD:
         raise MessageError("give a payload, or tombstone=True")
-    elif isinstance(payload, (bytes, bytearray, memoryview)):
+    elif isinstance(payload, BYTES):
         row["payload_bytes"] = bytes(payload)
     else:
         row["payload"] = to_json(payload, "payload")
@@ -90,7 +94,7 @@ def columns(message: Outgoing, message_id: UUID) -> dict[str, Any]:
         if traces.is_active():
             headers = {**(headers or {}), **traces.creation_headers(message.queue, str(message_id))}
     if headers:
-        row["headers"] = to_json(headers, "headers")
+        row["headers"] = to_json(stored_headers(headers) if isinstance(headers, Mapping) else headers, "headers")
 
     if message.deliver_at is not None:
         if message.delay is not None:

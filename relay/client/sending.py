@@ -8,7 +8,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from relay.client.adapters import Parameters, aexecute, execute
-from relay.client.encoding import as_uuid, columns, key_text
+from relay.client.encoding import as_uuid, columns, plain_key
 from relay.errors import MessageError
 from relay.message import NO_PAYLOAD, Key, Outgoing
 from relay.store.queries import query
@@ -17,6 +17,7 @@ _VALUES = {
     "id": "%(id)s::text::uuid",
     "queue": "%(queue)s",
     "key": "%(key)s",
+    "key_bytes": "%(key_bytes)s",
     "payload": "%(payload)s::text::json",
     "payload_bytes": "%(payload_bytes)s",
     "tombstone": "%(tombstone)s",
@@ -81,12 +82,12 @@ async def asend_many(conn: Any, messages: Iterable[Outgoing | Mapping[str, Any]]
 
 def cancel(conn: Any, id: UUID | str | None = None, *, queue: str | None = None, key: Key | None = None) -> int:
     """Removes messages that are still scheduled (on a pull queue: not leased), and returns how many."""
-    return int(execute(conn, query("cancel"), _selection(id, queue, key))[0][0])
+    return int(execute(conn, *_cancelling(id, queue, key))[0][0])
 
 
 async def acancel(conn: Any, id: UUID | str | None = None, *, queue: str | None = None, key: Key | None = None) -> int:
     """`cancel` for an asynchronous connection."""
-    return int((await aexecute(conn, query("cancel"), _selection(id, queue, key)))[0][0])
+    return int((await aexecute(conn, *_cancelling(id, queue, key)))[0][0])
 
 
 def _id_of(message: Outgoing) -> UUID:
@@ -130,7 +131,7 @@ def _by_column(rows: list[dict[str, Any]]) -> Parameters:
         if name in ("queue", "key"):
             parameters[name] = json.dumps([row.get(name) for row in rows], ensure_ascii=False)
         else:
-            text = _bytea_text if name == "payload_bytes" else str
+            text = _bytea_text if name in ("key_bytes", "payload_bytes") else str
             parameters[name] = "\x1e".join([text(row[name]) if name in row else "-" for row in rows])
     return parameters
 
@@ -139,7 +140,11 @@ def _bytea_text(value: bytes) -> str:
     return f"\\x{value.hex()}"
 
 
-def _selection(id: UUID | str | None, queue: str | None, key: Key | None) -> Parameters:
+def _cancelling(id: UUID | str | None, queue: str | None, key: Key | None) -> tuple[str, Parameters]:
     if id is None and (queue is None or key is None):
         raise MessageError("cancel needs an id, or both a queue and a key")
-    return {"id": id and str(as_uuid(id)), "queue": queue, "key": None if key is None else key_text(key)}
+    given = {"id": id and str(as_uuid(id)), "queue": queue}
+    key = None if key is None else plain_key(key)
+    if isinstance(key, bytes):
+        return query("cancel_by_bytes"), given | {"key_bytes": key}
+    return query("cancel"), given | {"key": key}

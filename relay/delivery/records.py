@@ -1,6 +1,7 @@
 """Turns outbox rows into Kafka records by their route."""
 
 import json
+from base64 import b64decode
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from operator import itemgetter
@@ -28,7 +29,7 @@ class Records:
     def __init__(self, route: Route, queue: str) -> None:
         self._queue = queue
         self._id_header = route.id_header
-        self._templates = route.headers
+        self._templates = {name: template for name, template in route.headers.items() if name != route.id_header}
         self._fields = {
             name: [field for _, field, _, _ in Formatter().parse(template) if field in _FIELDS]
             for name, template in route.headers.items()
@@ -38,8 +39,11 @@ class Records:
         self.overhead += sum(len(f"{name}{value!s}".encode()) + _HEADER_OVERHEAD for name, value in widest)
 
     def build(self, rows: list[Row]) -> Iterator[Record]:
-        """Headers are the route's, then the message's, then the id. Each record is made just before it is used."""
-        name, own = self._id_header, parse_headers(rows)
+        """Headers are the route's, then the message's, then the id. Each record is made just before it is used.
+
+        Consumers drop duplicates by the id's header, so any other of that name is left out.
+        """
+        name, own = self._id_header, parse_headers(rows, without=self._id_header)
         if self._templates:
             return (
                 (row[KEY], row[VALUE], [*first, *own[row[HEADERS]], (name, row[ID])])
@@ -61,11 +65,19 @@ class Records:
         return list(zip(*columns, strict=True)) or [()] * len(rows)
 
 
-def parse_headers(rows: list[Row]) -> dict[bytes | None, list[Header]]:
+def parse_headers(rows: list[Row], without: str | None = None) -> dict[bytes | None, list[Header]]:
     """By their text, each distinct one once. Numbers and booleans become their JSON text, and null a null header."""
     distinct = [text for text in set(map(itemgetter(HEADERS), rows)) if text is not None]
     joined = b",".join(distinct).decode()
     parsed: list[list[Any]] = _decode(f"[{joined}]")
-    if ": true" in joined or ": false" in joined:
-        parsed = [[(name, json.dumps(v) if isinstance(v, bool) else v) for name, v in pairs] for pairs in parsed]
+    if ": true" in joined or ": false" in joined or ': {"base64": ' in joined:
+        parsed = [[(name, _header_value(value)) for name, value in pairs] for pairs in parsed]
+    if without is not None and f"{json.dumps(without, ensure_ascii=False)}: " in joined:
+        parsed = [[(name, value) for name, value in pairs if name != without] for pairs in parsed]
     return {None: [], **dict(zip(distinct, parsed, strict=True))}
+
+
+def _header_value(parsed: str | bool | list[tuple[str, str]] | None) -> str | bytes | None:
+    if isinstance(parsed, list):
+        return b64decode(dict(parsed)["base64"])
+    return json.dumps(parsed) if isinstance(parsed, bool) else parsed

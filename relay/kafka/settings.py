@@ -11,13 +11,17 @@ from confluent_kafka import KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
 from relay.config.secrets import read_secret
-from relay.errors import ConfigError
+from relay.errors import SecretError
 
 # The relay's own properties.
 PASSWORD_FILE = "sasl.password.file"
 TOKEN_FILE = "sasl.oauthbearer.token.file"
 MSK_REGION = "aws.msk.iam.region"
 ID_PREFIX = "transactional.id.prefix"
+
+_EXTENSIONS = "sasl.oauthbearer.extensions"  # librdkafka sends them only with a token that it has fetched itself
+_EXTENSION = re.compile(r"(?!auth=)[A-Za-z]+=[ -~]+")
+_TOKEN_READ_EVERY = 5  # its lifetime is unknown
 
 _ONE_BATCH = "the relay forms and times its own batches, one in flight per partition, to keep each key in order"
 _OWN_RETRIES = "the relay retries by itself, in order; set retry on the route"
@@ -82,6 +86,10 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
             return name, "needs sasl.username as well"
         elif name == ID_PREFIX and not re.fullmatch(r"[\w.-]{1,100}", value, re.ASCII):
             return name, f"{value!r} must be 1 to 100 letters, digits, dots, dashes and underscores"
+        elif name == _EXTENSIONS and TOKEN_FILE in properties and not all(map(_EXTENSION.fullmatch, _listed(value))):
+            return name, "write name=value pairs with commas between them. A name has only letters, and is not auth"
+        elif name in (PASSWORD_FILE, TOKEN_FILE) and (unreadable := _file_problem(name, value)):
+            return name, unreadable
         elif name == MSK_REGION and not find_spec("aws_msk_iam_sasl_signer"):
             return name, "needs AWS's signer: install outbox-relay with the msk extra"
     if "bootstrap.servers" not in properties and (
@@ -96,8 +104,6 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
         trial["socket.timeout.ms"] = client_settings(properties)["socket.timeout.ms"]
         trial.pop("oauth_cb", None)
         Producer(trial)
-    except ConfigError as error:
-        return PASSWORD_FILE, str(error)
     except (KafkaException, TypeError, ValueError) as error:
         text = error.args[0].str() if isinstance(error, KafkaException) else str(error)
         # It may use another spelling of the name, but it quotes the value.
@@ -108,6 +114,24 @@ def problem(properties: Mapping[str, str]) -> tuple[str, str] | None:
             return name, f"unknown property. Did you mean {nearest[0]!r}?" if nearest else "unknown property"
         return name, text
     return None
+
+
+def _file_problem(name: str, path: str) -> str | None:
+    try:
+        (_read_token if name == TOKEN_FILE else read_secret)(path)
+    except SecretError as error:
+        return str(error)
+    return None
+
+
+def _read_token(path: str) -> str:
+    if not (token := read_secret(path)):
+        raise SecretError(f"the token file {path} is empty")
+    return token
+
+
+def _listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def producer_settings(properties: Mapping[str, str]) -> dict[str, Any]:
@@ -150,8 +174,9 @@ def client_settings(properties: Mapping[str, str]) -> dict[str, Any]:
     if path := settings.pop(PASSWORD_FILE, None):
         settings["sasl.password"] = read_secret(path)
     if token_file := settings.pop(TOKEN_FILE, None):
-        # Its lifetime is unknown, so the file is read again every few seconds.
-        settings["oauth_cb"] = lambda _: (read_secret(token_file), time.time() + 5)
+        _read_token(token_file)  # a client whose callback fails would wait, and then say only that it has no token
+        extensions = dict(pair.split("=", 1) for pair in _listed(settings.pop(_EXTENSIONS, "")))
+        settings["oauth_cb"] = lambda _: (_read_token(token_file), time.time() + _TOKEN_READ_EVERY, "", extensions)
         settings.setdefault("sasl.mechanisms", "OAUTHBEARER")
     if region := settings.pop(MSK_REGION, None):
         settings["oauth_cb"] = lambda _: msk_token(region)
@@ -167,7 +192,9 @@ def batch_limit(properties: Mapping[str, str]) -> int:
 
 
 def renew_password(client: Producer | AdminClient, properties: Mapping[str, str]) -> None:
-    """Reads the password file again, for the client's next connection."""
+    """Reads the password file again, for the client's next connection. Raises if that or the token file is gone."""
+    if path := properties.get(TOKEN_FILE):
+        _read_token(path)
     if path := properties.get(PASSWORD_FILE):
         client.set_sasl_credentials(properties["sasl.username"], read_secret(path))
 

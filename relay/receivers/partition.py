@@ -115,7 +115,7 @@ class Partition:
         """Until a handler has come to an end here, each record is noted first, in case it is what ends the process."""
         rules, message = self._subscription, self.records[0]
         try:
-            _, id, _, _ = rules.identify(message)
+            _, id, *_ = rules.identify(message)
         except MessageError:
             id = None
         takes_suspect, place = self._parts.slots.pools.takes_suspect, records.place_of(message)
@@ -137,7 +137,7 @@ class Partition:
     def _set_aside(self, error: BaseException) -> None:
         rules, message = self._subscription, self.records[0]
         where = rules.scope, self.number, message.offset, records.place_of(message), rules.keep, rules.retry_queue
-        what = message.key, message.value or b"", records.headers_to_keep(message, rules.scope)
+        what = message.key_bytes, message.value or b"", records.headers_to_keep(message, rules.scope)
         receiving.set_aside(self._parts.database, Aside(*where, *what, error_text(error), traceback_text(error)))
         logs.event("record.set_aside", topic=message.queue, partition=self.number, offset=message.offset)
         self._pass(1)

@@ -1,6 +1,5 @@
 """Leases the messages of pull queues, and makes jobs of them: for a Worker, and for an Inbox's retry queues."""
 
-import json
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -165,8 +164,8 @@ class Puller:
 
 
 def _message(queue: str, row: Leased, asked_at: float) -> LeasedMessage:
-    value, headers = None if row.value is None else bytes(row.value), json.loads(row.headers) if row.headers else {}
     lease = row.lease_token, row.lease_seconds, asked_at - row.age, asked_at
-    return LeasedMessage(
-        row.id, queue, row.key, value, headers, row.attempts, *lease, _bytes=len(value or b"") + len(row.headers or "")
-    )
+    columns = row.id, queue, row.key, row.value, row.headers, row.attempts
+    message = LeasedMessage.from_row(*columns, *lease, key_bytes=row.key_bytes)
+    message._bytes = len(message.value or b"") + len(row.headers or "")
+    return message

@@ -6,6 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
+from relay import keys
 from relay.errors import MessageError
 from relay.message import Message
 from relay.receivers import records
@@ -36,8 +37,8 @@ class Subscription:
     def restore(self, kept: Message) -> Message:
         return records.restore(self.scope, kept)
 
-    def identify(self, message: Message) -> tuple[str, str, str | None, str | None]:
-        """The scope, id, key and version."""
+    def identify(self, message: Message) -> tuple[str, str, str | None, str | None, str | None]:
+        """The scope, id, key, version and former key."""
         records.require_readable(message)
         try:
             identity = self.dedupe(message) if self.dedupe else message.id
@@ -52,9 +53,10 @@ class Subscription:
             raise MessageError("version= needs a record with a key and a version")
         if isinstance(version, datetime) and version.utcoffset() is None:
             raise MessageError("version= returned a naive datetime: give it a time zone")
-        if version is None:
-            return self.scope, _storable(identity), None, None
-        return self.scope, _storable(identity), message.key, _storable(version)
+        if version is None or message.key_bytes is None:
+            return self.scope, _storable(identity), None, None, None
+        key, former_key = keys.version_keys(message.key_bytes)
+        return self.scope, _storable(identity), key, _storable(version), former_key
 
 
 def _storable(value: object) -> str:

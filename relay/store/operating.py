@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple, TypedDict
 from uuid import UUID
 
+from relay import keys
 from relay.store.queries import Caller, as_json
 
 Progress = dict[str, Any]  # where relay.act() goes on
@@ -34,7 +35,7 @@ class Action(StrEnum):
 class Selection:
     id: UUID | None = None
     queue: str | None = None  # a glob
-    key: str | None = None
+    key: str | None = None  # a text key, or any key's hex form: bytes:00ff
     state: State | None = None
     since: datetime | None = None
     until: datetime | None = None
@@ -49,7 +50,7 @@ class Selection:
 class StoredMessage(NamedTuple):
     id: UUID
     queue: str
-    key: str | None
+    key: str | None  # as a selection takes it
     state: str
     attempts: int
     last_error: str | None
@@ -180,7 +181,8 @@ def copies_elsewhere(caller: Caller, selection: Selection) -> list[str]:
 
 
 def send_tombstone(caller: Caller, queue: str, key: str) -> None:
-    caller.call("send_tombstone", queue=queue, key=key)
+    key_bytes = keys.from_hex_form(key)
+    caller.call("send_tombstone", queue=queue, key=None if key_bytes else key, key_bytes=key_bytes)
 
 
 def undelivered(caller: Caller, selection: Selection, sent_by: datetime) -> list[Undelivered]:
@@ -188,7 +190,8 @@ def undelivered(caller: Caller, selection: Selection, sent_by: datetime) -> list
 
 
 def erase_traces(caller: Caller, key: str, scopes: str | None) -> Traces:
-    return Traces(*caller.call("erase_traces", key=key, scopes=scopes)[0])
+    version_keys = list(keys.version_keys(keys.from_hex_form(key) or key.encode()))
+    return Traces(*caller.call("erase_traces", key=key, version_keys=version_keys, scopes=scopes)[0])
 
 
 def ago(caller: Caller, span: timedelta) -> datetime:

@@ -88,7 +88,7 @@ def fetch(
     wait: Wait | None,
 ) -> Callable[[], Fetched | None]:
     """Returns a function that parses the answer, or gives None if what the relay remembers no longer holds."""
-    held = {each.queue: [key.decode() for key in each.held_keys] for each in positions if each.held_keys}
+    held = {each.queue: [key.hex() for key in each.held_keys] for each in positions if each.held_keys}
     parameters = {
         "me": me,
         "queues": [each.queue for each in positions],

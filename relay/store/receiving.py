@@ -20,6 +20,7 @@ class Leased(NamedTuple):
     lease_seconds: float
     age: float  # since it was due
     lapses: int
+    key_bytes: bytes | None
 
 
 class Ending(StrEnum):
@@ -114,7 +115,7 @@ class Aside(NamedTuple):
     place: str
     keep: float
     queue: str | None  # None for the scope's own
-    key: str | None
+    key: bytes | None
     value: bytes
     headers: str
     error: str | None

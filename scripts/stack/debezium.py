@@ -15,6 +15,7 @@ from stack.process import Server, free_port, wait_for
 
 STRINGS = "org.apache.kafka.connect.storage.StringConverter"
 JSON = "org.apache.kafka.connect.json.JsonConverter"
+BYTES = "io.debezium.converters.BinaryDataConverter"
 _CONNECT_DEFAULTS = ("-Xms256M", "-Xmx2G", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")  # as its start script has them
 
 

@@ -23,7 +23,7 @@ from confluent_kafka.cimpl import NewTopic
 from stack import tools
 from stack.process import Server, accepts, free_port, wait_for
 
-_QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m")
+QUICK_START = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Xmx512m")
 _READ_PATIENCE = 60
 _QUOTA = """
 import java.util.*;
@@ -60,7 +60,7 @@ class Node(Server):
 
     def format(self) -> None:
         arguments = ("format", "--cluster-id", "b3V0Ym94LXJlbGF5LWRldg", "--config", self.folder / "properties")
-        tools.run(*java_command("kafka", _QUICK_START, "kafka.tools.StorageTool", *arguments))
+        tools.run(*java_command("kafka", QUICK_START, "kafka.tools.StorageTool", *arguments))
 
     def command(self) -> Sequence[object]:
         return java_command("kafka", self._java_options, "kafka.Kafka", self.folder / "properties")
@@ -80,7 +80,7 @@ class Kafka:
         brokers: int = 1,
         settings: Mapping[str, object] = {},
         listeners: Mapping[str, str] = {},
-        java_options: Sequence[str] = _QUICK_START,
+        java_options: Sequence[str] = QUICK_START,
     ) -> None:
         tools.classpath("kafka")
         self.replicas, in_sync = min(brokers, 3), 2 if brokers > 2 else 1
@@ -124,7 +124,7 @@ class Kafka:
         self.nodes = list(self.brokers)
         if brokers > 1:
             node = {"node.id": 0, "process.roles": "controller", "listeners": own}
-            self.nodes.append(Node(controller, common | node, _QUICK_START))
+            self.nodes.append(Node(controller, common | node, QUICK_START))
         self.bootstrap = ",".join(f"127.0.0.1:{broker.port}" for broker in self.brokers)
 
     def __enter__(self) -> Self:
@@ -200,7 +200,7 @@ class Kafka:
 
     def run_java(self, source: Path, *arguments: object) -> None:
         """The program gets the brokers' addresses as its first argument."""
-        tools.run(*java_command("kafka", _QUICK_START, source, self.bootstrap, *arguments))
+        tools.run(*java_command("kafka", QUICK_START, source, self.bootstrap, *arguments))
 
     def ends(self, *topics: str) -> dict[tuple[str, int], int]:
         """The offset after the last record of each partition."""

@@ -108,7 +108,7 @@ def java() -> Path:
 
 
 def classpath(name: str) -> str:
-    """The jars that poms/NAME.xml lists, from Maven Central."""
+    """The jars that poms/NAME.xml lists, from Maven Central. An archive among them is unpacked beside it."""
     pom = Path(__file__).parent / "poms" / f"{name}.xml"
 
     def fetch(folder: Path) -> None:
@@ -116,5 +116,7 @@ def classpath(name: str) -> str:
         goal = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
         environment = os.environ | {"JAVA_HOME": str(java().resolve().parent.parent)}
         run(maven, "--batch-mode", "--quiet", "--file", pom, goal, f"-DoutputDirectory={folder}", env=environment)
+        for archive in folder.glob("*.tar.gz"):
+            run("tar", "--extract", "--file", archive, cwd=folder)
 
     return f"{_cached(f'{name}-{sha256(pom.read_bytes()).hexdigest()[:8]}', fetch)}/*"

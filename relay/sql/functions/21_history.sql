@@ -35,9 +35,11 @@ BEGIN
     SELECT archive.delivered_at, archive.delivered_at + CASE WHEN is_kept THEN keep ELSE '1 minute' END,
            relay.free_first_seq(archive.queue, min(seq)), max(seq), count(*), archive.queue,
            array_agg(CASE WHEN size < 8000
-               THEN (seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error, version)::relay.delivered
+               THEN (seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error, version,
+                     key_bytes)::relay.delivered
                ELSE relay.with_payload(
-                   (seq, created_at, deliver_at, id, attempts, key, headers, NULL, NULL, last_error, version), payload, payload_bytes)
+                   (seq, created_at, deliver_at, id, attempts, key, headers, NULL, NULL, last_error, version, key_bytes),
+                   payload, payload_bytes)
            END) FILTER (WHERE is_kept)
     FROM relay.outbox
     WHERE ctid = ANY (rows || ARRAY(

@@ -24,7 +24,7 @@ SELECT o.id, o.queue, o.key, o.payload, o.payload_bytes, o.tombstone, o.headers,
        END AS state,
        o.attempts, coalesce(o.last_error, head.last_error, outage.last_error) AS last_error, o.created_at, o.deliver_at,
        CASE WHEN o.attempts > 0 THEN o.due_at END AS retry_at, NULL::timestamptz AS delivered_at, o.seq,
-       o.stage, o.due_at, o.version, o.traceback
+       o.stage, o.due_at, o.version, o.traceback, o.key_bytes
 FROM relay.undelivered o
 LEFT JOIN LATERAL (
     SELECT h.attempts, h.last_error FROM relay.undelivered h
@@ -41,14 +41,15 @@ CREATE OR REPLACE VIEW relay.archived AS
 SELECT m.id, h.queue, m.key COLLATE "C", m.payload, m.payload_bytes,
        m.payload IS NULL AND m.payload_bytes IS NULL AS tombstone, m.headers, 'delivered' AS state, m.attempts,
        m.last_error, m.created_at, m.deliver_at, NULL::timestamptz AS retry_at, h.delivered_at, m.seq, h.first_seq,
-       h.last_seq, m.version, NULL::text AS traceback
+       h.last_seq, m.version, NULL::text AS traceback, m.key_bytes
 FROM relay.history h, unnest(h.messages) m;
 
 -- The rows under each receipt. Plan: one range of the outbox's primary key for each.
 CREATE OR REPLACE VIEW relay.receipted AS
 SELECT o.id, r.queue, o.key, o.payload, o.payload_bytes, o.tombstone, o.headers, 'delivered' AS state, o.attempts,
        o.last_error, o.created_at, o.deliver_at, NULL::timestamptz AS retry_at, r.delivered_at, o.seq, o.address,
-       r.is_in_history, r.keep > interval '0' AND NOT r.is_in_history AS is_shown, o.version, NULL::text AS traceback
+       r.is_in_history, r.keep > interval '0' AND NOT r.is_in_history AS is_shown, o.version, NULL::text AS traceback,
+       o.key_bytes
 FROM relay.receipts r, LATERAL (
     SELECT ctid AS address, * FROM relay.outbox
     WHERE queue = r.queue AND stage = 'push' AND seq BETWEEN r.first_seq AND r.last_seq AND seq <@ r.seqs
@@ -56,13 +57,13 @@ FROM relay.receipts r, LATERAL (
 
 CREATE OR REPLACE VIEW relay.messages AS
 SELECT id, queue, key, payload::jsonb AS payload, payload_bytes, tombstone, headers, state, attempts, last_error,
-       created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback
+       created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback, key_bytes
 FROM relay.waiting
 UNION ALL
 SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error,
-       created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback
+       created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback, key_bytes
 FROM relay.receipted WHERE is_shown
 UNION ALL
 SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error,
-       created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback
+       created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback, key_bytes
 FROM relay.archived;

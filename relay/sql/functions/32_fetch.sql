@@ -54,7 +54,8 @@ SELECT queue, xid, due_at, key AS stored_key,
        seq, CASE WHEN relay.is_readable(key) THEN key END AS key,
        CASE WHEN relay.is_utf8() OR relay.is_readable(payload::text) THEN payload END AS payload, payload_bytes, id,
        CASE WHEN relay.is_utf8() OR relay.is_readable(headers::text) THEN headers END AS headers, size, created_at, version,
-       (due_at IS NOT NULL)::integer + 2 * (NOT relay.is_utf8() AND relay.encoding_problem(o) IS NOT NULL)::integer AS flags
+       (due_at IS NOT NULL)::integer + 2 * (NOT relay.is_utf8() AND relay.encoding_problem(o) IS NOT NULL)::integer AS flags,
+       key_bytes
 FROM relay.outbox o WHERE stage = 'push';
 
 -- How far one page may reach from the number `first`, and the numbers on the way that are under receipts. The range is
@@ -96,7 +97,7 @@ DECLARE
     pages jsonb[] := '{}';
     count integer := 0;
     active record;
-    held_keys text[];
+    held_keys bytea[];
     last bigint;
     delivered int8multirange;
     message relay.fetched;
@@ -119,17 +120,17 @@ BEGIN
                 'queue', active.name, 'end', count, 'reached', active.first - 1, 'is_off_limits', true));
             CONTINUE;
         END IF;
-        held_keys := ARRAY(SELECT jsonb_array_elements_text(held -> active.name));
+        held_keys := ARRAY(SELECT decode(jsonb_array_elements_text(held -> active.name), 'hex'));
         SELECT * INTO last, delivered FROM relay.page_range(active.name, active.first, active.cursor, held_keys <> '{}', last_seq);
         FOR message IN
             SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.version, f.flags,
-                   NULL::jsonb
+                   NULL::jsonb, f.key_bytes
             FROM relay.fetchable f
             WHERE f.queue = active.name AND f.seq BETWEEN active.first AND last
               AND (f.seq > active.cursor OR NOT pg_visible_in_snapshot(f.xid, last_snapshot))
               AND relay.in_lanes(f.stored_key, f.seq, active.lanes)
               AND (f.due_at IS NULL OR f.key IS NOT NULL)  -- one that has failed is read only for the key that it holds
-              AND (cardinality(held_keys) = 0 OR (f.key IN (SELECT unnest(held_keys))) IS NOT TRUE)
+              AND (cardinality(held_keys) = 0 OR (coalesce(f.key_bytes, textsend(f.key)) IN (SELECT unnest(held_keys))) IS NOT TRUE)
               AND (f.seq <@ delivered) IS NOT TRUE
             ORDER BY f.seq
         LOOP
@@ -197,7 +198,7 @@ BEGIN
         CONTINUE WHEN relay.is_off_limits(due.name) OR due.name = ANY (in_doubt);
         FOREACH number IN ARRAY due.seqs LOOP
             SELECT f.seq, f.key, f.payload, f.payload_bytes, f.id, f.headers, f.size, f.created_at, f.version, f.flags,
-                   NULL::jsonb
+                   NULL::jsonb, f.key_bytes
             INTO message FROM relay.fetchable f WHERE f.queue = due.name AND f.seq = number;
             RETURN NEXT message;
             count := count + 1;

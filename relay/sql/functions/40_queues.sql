@@ -107,7 +107,8 @@ BEGIN
             RETURNING *, clock_timestamp() AS moment)
         INSERT INTO relay.history (delivered_at, expires_at, first_seq, last_seq, count, queue, messages)
         SELECT moment, moment + (SELECT keep_delivered FROM relay.queues WHERE name = queue), seq, seq, 1, queue,
-               ARRAY[(seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error, version)::relay.delivered]
+               ARRAY[(seq, created_at, deliver_at, id, attempts, key, headers, payload, payload_bytes, last_error, version,
+                      key_bytes)::relay.delivered]
         FROM gone;
         IF FOUND THEN
             RETURN;

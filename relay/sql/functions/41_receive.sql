@@ -13,7 +13,7 @@ END $$;
 CREATE OR REPLACE TRIGGER wake_on_delete BEFORE DELETE ON relay.outbox FOR EACH ROW
 WHEN (OLD.stage = 'pull' AND OLD.key IS NOT NULL) EXECUTE FUNCTION relay.wake();
 
-CREATE OR REPLACE TRIGGER wake_on_move AFTER UPDATE OF seq, stage, queue, key, deliver_at ON relay.outbox FOR EACH ROW
+CREATE OR REPLACE TRIGGER wake_on_move AFTER UPDATE OF seq, stage, queue, key, key_bytes, deliver_at ON relay.outbox FOR EACH ROW
 WHEN (OLD.stage = 'pull' AND OLD.key IS NOT NULL AND (NEW.stage <> 'pull' OR NEW.seq <> OLD.seq))
 EXECUTE FUNCTION relay.wake();
 
@@ -220,7 +220,8 @@ BEGIN
                     last_error = CASE WHEN o.lease_token IS NULL THEN o.last_error ELSE 'the lease ran out' END
                 WHERE o.ctid = ANY (rows)
                 RETURNING o.seq, (o.id, o.queue, o.key, o.payload, o.payload_bytes, o.tombstone, o.headers, o.deliver_at,
-                                  o.created_at, o.attempts, o.lease_token, o.lease_expires_at)::relay.received AS message
+                                  o.created_at, o.attempts, o.lease_token, o.lease_expires_at,
+                                  o.key_bytes)::relay.received AS message
             )
             SELECT leased || array_agg(message ORDER BY seq) INTO leased FROM taken;
             budget := budget - bytes;

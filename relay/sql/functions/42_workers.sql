@@ -4,7 +4,7 @@
 CREATE OR REPLACE FUNCTION relay.receive_for_handlers(queue text, most integer, budget bigint, takes_suspect boolean)
 RETURNS TABLE (
     id text, key text, value bytea, headers text, attempts integer, lease_token text, lease_seconds float8, age float8,
-    lapses integer
+    lapses integer, key_bytes bytea
 ) LANGUAGE plpgsql AS $$
 BEGIN
     -- A lease that a crash forgets is only a lease that ran out early, so its commit need not wait for the disk.
@@ -13,7 +13,7 @@ BEGIN
     SELECT m.id::text, m.key, coalesce(convert_to(m.payload::text, 'UTF8'), m.payload_bytes), m.headers::text, m.attempts,
            m.lease_token::text, date_part('epoch', m.lease_expires_at - statement_timestamp()),
            date_part('epoch', statement_timestamp() - greatest(m.created_at, m.deliver_at)),
-           CASE WHEN m.attempts > 1 THEN relay.lapses_of(m.lease_token) ELSE 0 END
+           CASE WHEN m.attempts > 1 THEN relay.lapses_of(m.lease_token) ELSE 0 END, m.key_bytes
     FROM relay.lease(queue, most, NULL, budget, is_for_handlers => true, takes_suspect => takes_suspect) m;
 END $$;
 

@@ -53,7 +53,8 @@ CREATE OR REPLACE FUNCTION relay.is_newer(scope text, key text, version text) RE
 RETURN CASE WHEN version ~ '^\s*[-+]?[0-9.]+([eE][-+]?[0-9]+)?\s*$'
     THEN relay.is_newer(scope, key, version::numeric) ELSE relay.is_newer(scope, key, version::timestamptz) END;
 
--- For a batch of [scope, id, key, version], in order: a 1 for each that is neither a duplicate nor stale, else a 0.
+-- For a batch of [scope, id, key, version, former key], in order: a 1 for each that is neither a duplicate nor stale,
+-- else a 0. A key starts from the version that release 0.1.0 kept under its former key.
 CREATE OR REPLACE FUNCTION relay.claim(events jsonb, keep interval) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     event jsonb;
@@ -63,6 +64,10 @@ BEGIN
     FOR event IN SELECT jsonb_array_elements(events) LOOP
         fresh := relay.first_seen(event ->> 0, event ->> 1, keep);
         IF fresh AND event ->> 3 IS NOT NULL THEN
+            IF event ->> 4 IS NOT NULL THEN
+                INSERT INTO relay.versions SELECT scope, event ->> 2, version FROM relay.versions
+                WHERE scope = event ->> 0 AND key = event ->> 4 ON CONFLICT DO NOTHING;
+            END IF;
             fresh := relay.is_newer(event ->> 0, event ->> 2, event ->> 3);
         END IF;
         answers := answers || fresh::integer::text;

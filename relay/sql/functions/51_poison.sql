@@ -28,7 +28,7 @@ END $$;
 -- replay is. One that an operator has asked for is dead.
 CREATE OR REPLACE FUNCTION relay.set_aside(
     scope text, partition integer, "offset" bigint, place text, keep interval, queue text,
-    key text, value bytea, headers jsonb, error text, traceback text
+    key bytea, value bytea, headers jsonb, error text, traceback text
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 DECLARE
@@ -42,8 +42,8 @@ BEGIN
     END IF;
     PERFORM relay.pull_queue(queue);
     IF relay.first_seen(scope || '/moved', place, keep) THEN
-        INSERT INTO relay.outbox (queue, key, payload_bytes, headers, version, stage, last_error, traceback)
-        VALUES (queue, CASE WHEN octet_length(key) <= 1024 THEN key ELSE md5(key) END, value, headers, 0,
+        INSERT INTO relay.outbox (queue, key_bytes, payload_bytes, headers, version, stage, last_error, traceback)
+        VALUES (queue, CASE WHEN octet_length(key) <= 1024 THEN key ELSE sha256(key) END, value, headers, 0,
                 CASE WHEN is_asked_for THEN 'dead' ELSE 'push' END::relay.stage, error, traceback);
     END IF;
     RETURN true;

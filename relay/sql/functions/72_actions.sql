@@ -20,6 +20,7 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.condition(selection jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     s jsonb := jsonb_strip_nulls(selection);
+    selected record := relay.selected_key(s ->> 'key');
 BEGIN
     IF s - '{id,queue,key,state,since,until,allow_older}'::text[] <> '{}' THEN
         PERFORM relay.refuse('a selection takes only id, queue, key, state, since, until and allow_older');
@@ -29,7 +30,8 @@ BEGIN
     RETURN concat_ws(' AND ', 'true',
         'm.id = ' || quote_literal(s ->> 'id'),
         'relay.matches(m.queue, ' || quote_literal(s ->> 'queue') || ')',
-        'm.key = ' || quote_literal(s ->> 'key'),
+        'm.key = ' || quote_literal(selected.key),
+        'relay.key_name(m.key, m.key_bytes) = ' || quote_literal(selected.name),
         'm.state = ' || quote_literal(s ->> 'state'),
         CASE s ->> 'state' WHEN 'dead' THEN 'm.stage = ''dead''' WHEN 'scheduled' THEN 'm.stage = ''scheduled'''
                            WHEN 'retrying' THEN 'm.due_at IS NOT NULL' WHEN 'leased' THEN 'm.stage = ''pull''' END,
@@ -49,8 +51,8 @@ CREATE OR REPLACE FUNCTION relay.find(selection jsonb, most integer DEFAULT 50) 
 LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
 DECLARE
     query text := 'SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error, '
-                  'created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback '
-                  'FROM %s m WHERE %s ORDER BY %s LIMIT $1';
+                  'created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback, '
+                  'key_bytes FROM %s m WHERE %s ORDER BY %s LIMIT $1';
     newest_first text := 'delivered_at DESC, seq DESC';
     listed integer;
 BEGIN
@@ -208,8 +210,8 @@ BEGIN
     EXECUTE CASE
         WHEN dry_run THEN format('SELECT count(*) %s', chosen)
         WHEN action = 'replay' THEN format(
-            'WITH sent AS (INSERT INTO relay.outbox (queue, id, key, payload, payload_bytes, tombstone, headers, version) '
-            'SELECT coalesce($5, queue), id, key, payload, payload_bytes, tombstone, '
+            'WITH sent AS (INSERT INTO relay.outbox (queue, id, key, key_bytes, payload, payload_bytes, tombstone, headers, version) '
+            'SELECT coalesce($5, queue), id, key, key_bytes, payload, payload_bytes, tombstone, '
             'relay.as_replayed(headers, queue), coalesce(version, seq) %s ORDER BY seq RETURNING 1) '
             'SELECT count(*) FROM sent', chosen)
         ELSE format(

@@ -2,12 +2,12 @@
 
 -- Every message of the compacted topics that has gone or is on its way, with its version. Queues can share a topic.
 CREATE OR REPLACE VIEW relay.compacted_messages AS
-SELECT d.topic, m.* FROM relay.destinations d, LATERAL (
-    SELECT queue, key, seq, coalesce(version, seq) AS version, id, payload, payload_bytes, tombstone, headers,
+SELECT d.topic, relay.key_name(m.key, m.key_bytes) AS key_name, m.* FROM relay.destinations d, LATERAL (
+    SELECT queue, key, key_bytes, seq, coalesce(version, seq) AS version, id, payload, payload_bytes, tombstone, headers,
            'infinity'::timestamptz AS delivered_at, seq AS last_seq
     FROM relay.outbox WHERE queue = d.queue AND stage = 'push'
     UNION ALL
-    SELECT queue, key, seq, coalesce(version, seq), id, payload, payload_bytes, tombstone, headers, delivered_at, last_seq
+    SELECT queue, key, key_bytes, seq, coalesce(version, seq), id, payload, payload_bytes, tombstone, headers, delivered_at, last_seq
     FROM relay.archived WHERE queue = d.queue
 ) m WHERE d.is_compacted AND m.key IS NOT NULL;
 
@@ -18,18 +18,20 @@ LANGUAGE plpgsql SET work_mem = '64MB' AS $$
 BEGIN
     EXECUTE format($query$
         WITH purged AS MATERIALIZED (
-            SELECT d.topic, m.key, max(coalesce(m.version, m.seq)) AS version FROM relay.destinations d, LATERAL (
-                SELECT key, seq, version FROM relay.archived m WHERE queue = d.queue AND %1$s
-                UNION ALL SELECT key, seq, version FROM relay.receipted m WHERE queue = d.queue AND %1$s) m
-            WHERE d.is_compacted AND relay.matches(d.queue, $1) GROUP BY d.topic, m.key
+            SELECT d.topic, relay.key_name(key, key_bytes) AS key_name, max(coalesce(m.version, m.seq)) AS version
+            FROM relay.destinations d, LATERAL (
+                SELECT key, key_bytes, seq, version FROM relay.archived m WHERE queue = d.queue AND %1$s
+                UNION ALL SELECT key, key_bytes, seq, version FROM relay.receipted m WHERE queue = d.queue AND %1$s) m
+            WHERE d.is_compacted AND relay.matches(d.queue, $1) GROUP BY d.topic, key_name
         ), kept AS (  -- of any queue, since they can be moved or replayed to any topic
-            SELECT key, seq, version FROM relay.archived m WHERE (%1$s) IS NOT TRUE
-            UNION ALL SELECT key, seq, version FROM relay.receipted m WHERE (%1$s) IS NOT TRUE
-            UNION ALL SELECT key, seq, version FROM relay.undelivered
+            SELECT key, key_bytes, seq, version FROM relay.archived m WHERE (%1$s) IS NOT TRUE
+            UNION ALL SELECT key, key_bytes, seq, version FROM relay.receipted m WHERE (%1$s) IS NOT TRUE
+            UNION ALL SELECT key, key_bytes, seq, version FROM relay.undelivered
         )
         INSERT INTO relay.outdated
         SELECT p.topic, range_agg(int8range(k.version, k.version + 1))
-        FROM purged p JOIN (SELECT key, coalesce(version, seq) AS version FROM kept) k USING (key)
+        FROM purged p
+        JOIN (SELECT relay.key_name(key, key_bytes) AS key_name, coalesce(version, seq) AS version FROM kept) k USING (key_name)
         WHERE EXISTS (TABLE purged) AND k.version < p.version GROUP BY p.topic
         $query$, condition) USING coalesce(selection ->> 'queue', '*');
 END $$;
@@ -46,24 +48,24 @@ CREATE OR REPLACE FUNCTION relay.superseded(action text, condition text, target 
 LANGUAGE plpgsql STABLE SET work_mem = '64MB' AS $$
 DECLARE
     numbers int8multirange;
-    selected text := 'SELECT queue, key, seq, version, delivered_at FROM %s m WHERE %s AND %s';
+    selected text := 'SELECT queue, key, key_bytes, seq, version, delivered_at FROM %s m WHERE %s AND %s';
 BEGIN
     EXECUTE format($query$
         WITH chosen AS MATERIALIZED (
-            SELECT d.topic, m.key, m.seq, coalesce(m.version, m.seq) AS version,
+            SELECT d.topic, relay.key_name(m.key, m.key_bytes) AS key_name, m.seq, coalesce(m.version, m.seq) AS version,
                    CASE WHEN m.queue = d.queue THEN m.delivered_at END AS delivered_at
             FROM (%s) m JOIN relay.destinations d ON d.queue = coalesce($1, m.queue)
             WHERE m.key IS NOT NULL AND d.is_compacted
         ), known AS (
-            SELECT topic, key, seq, version, delivered_at FROM chosen
+            SELECT topic, key_name, seq, version, delivered_at FROM chosen
             UNION ALL
-            SELECT topic, key, NULL, version, NULL FROM relay.compacted_messages
+            SELECT topic, key_name, NULL, version, NULL FROM relay.compacted_messages
             WHERE topic = ANY (ARRAY(SELECT DISTINCT topic FROM chosen)) AND last_seq >= (SELECT min(version) FROM chosen)
         ), keys AS (
             SELECT topic, array_agg(seq) FILTER (WHERE seq IS NOT NULL) AS seqs, max(version) AS newest,
                    max(version) FILTER (WHERE seq IS NOT NULL) AS newest_chosen,
                    coalesce(max(delivered_at), '-infinity') AS delivered_at
-            FROM known GROUP BY topic, key
+            FROM known GROUP BY topic, key_name
         ), ends AS MATERIALIZED (
             SELECT d.topic, max(f.last_seq) AS last_seq, max(f.delivered_at) AS delivered_at
             FROM relay.destinations d JOIN relay.forgotten f ON f.queue IN (d.queue, '')
@@ -91,17 +93,19 @@ DECLARE
     sent bigint;
 BEGIN
     WITH recent AS MATERIALIZED (
-        SELECT topic, queue, key, seq, version, seq BETWEEN first AND last AND seq <> version AS is_put_back
+        SELECT topic, queue, key_name, seq, version, seq BETWEEN first AND last AND seq <> version AS is_put_back
         FROM relay.compacted_messages WHERE delivered_at >= started
     ), newest AS (
-        SELECT DISTINCT ON (topic, key) topic, key, seq FROM recent ORDER BY topic, key, version DESC, seq DESC
+        SELECT DISTINCT ON (topic, key_name) topic, key_name, seq FROM recent ORDER BY topic, key_name, version DESC, seq DESC
     ), last_put_back AS (
-        SELECT DISTINCT ON (topic, key) topic, key, seq, queue FROM recent WHERE is_put_back ORDER BY topic, key, seq DESC
+        SELECT DISTINCT ON (topic, key_name) topic, key_name, seq, queue FROM recent WHERE is_put_back
+        ORDER BY topic, key_name, seq DESC
     ), overtaken AS MATERIALIZED (
-        SELECT n.seq, p.queue FROM newest n JOIN last_put_back p USING (topic, key) WHERE n.seq <> p.seq AND n.seq <= last
+        SELECT n.seq, p.queue FROM newest n JOIN last_put_back p USING (topic, key_name) WHERE n.seq <> p.seq AND n.seq <= last
     )
-    INSERT INTO relay.outbox (queue, id, key, payload, payload_bytes, tombstone, headers, version)
-    SELECT DISTINCT ON (seq) o.queue, id, key, payload, payload_bytes, tombstone, relay.as_replayed(headers, m.queue), version
+    INSERT INTO relay.outbox (queue, id, key, key_bytes, payload, payload_bytes, tombstone, headers, version)
+    SELECT DISTINCT ON (seq) o.queue, id, key, key_bytes, payload, payload_bytes, tombstone,
+           relay.as_replayed(headers, m.queue), version
     FROM relay.compacted_messages m JOIN overtaken o USING (seq)
     WHERE EXISTS (TABLE overtaken) AND delivered_at >= started
     ORDER BY seq;

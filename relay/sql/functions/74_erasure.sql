@@ -4,11 +4,13 @@
 -- known to have gone, or that a purge leaves, is no tombstone. History may not reach back to its value, so a
 -- queue that is selected by name counts even if it has no message of the key.
 CREATE OR REPLACE FUNCTION relay.lacks_tombstone(selection jsonb) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    selected record := relay.selected_key(selection ->> 'key');
 BEGIN
     RETURN QUERY
     SELECT d.queue FROM relay.destinations d
     WHERE d.is_compacted AND relay.matches(d.queue, coalesce(selection ->> 'queue', '*')) AND coalesce((
-        SELECT NOT m.tombstone FROM relay.compacted_messages m WHERE m.topic = d.topic AND m.key = selection ->> 'key'
+        SELECT NOT m.tombstone FROM relay.compacted_messages m WHERE m.topic = d.topic AND m.key_name = selected.name
         ORDER BY m.delivered_at DESC, m.seq DESC LIMIT 1), d.queue = selection ->> 'queue')
     ORDER BY d.queue;
 END $$;
@@ -16,11 +18,12 @@ END $$;
 -- Other queues that have messages of the selected key which go to the same topic, or were replayed from its queues.
 CREATE OR REPLACE FUNCTION relay.copies_elsewhere(selection jsonb) RETURNS SETOF text LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    selected record := relay.selected_key(selection ->> 'key');
     glob text := coalesce(selection ->> 'queue', '*');
 BEGIN
     RETURN QUERY
     SELECT DISTINCT relay.legible(m.queue) COLLATE "default" FROM relay.messages m
-    WHERE glob <> '*' AND m.key = selection ->> 'key' AND NOT relay.matches(m.queue, glob) AND (
+    WHERE glob <> '*' AND relay.key_name(m.key, m.key_bytes) = selected.name AND NOT relay.matches(m.queue, glob) AND (
         relay.matches(m.headers ->> 'relay-replay', glob) OR m.queue IN (
             SELECT other.queue FROM relay.destinations d JOIN relay.destinations other USING (topic)
             WHERE relay.matches(d.queue, glob)));
@@ -40,14 +43,18 @@ BEGIN
 END $$;
 
 -- Removes a key from what is not a message: the notes of pull queues that have none of it left, and its version in the
--- scopes that match the glob. Returns the scopes that still have it, and the captures whose backfill stands at it.
-CREATE OR REPLACE FUNCTION relay.erase_traces(key text, scopes text, OUT versions text[], OUT backfills text[])
-LANGUAGE plpgsql AS $$
+-- scopes that match the glob, where it goes by one of the `version_keys`. Returns the scopes that still have it, and the
+-- captures whose backfill stands at it.
+CREATE OR REPLACE FUNCTION relay.erase_traces(
+    given text, version_keys text[], scopes text, OUT versions text[], OUT backfills text[]
+) LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
+DECLARE
+    key text := (relay.selected_key(given)).key;
 BEGIN
     DELETE FROM relay.wakeups w WHERE w.key = key
       AND NOT EXISTS (SELECT FROM relay.outbox o WHERE o.queue = w.queue AND o.key = key AND o.stage = 'pull');
-    DELETE FROM relay.versions v WHERE scopes IS NOT NULL AND v.key = key AND relay.matches(v.scope, scopes);
-    versions := ARRAY(SELECT v.scope FROM relay.versions v WHERE v.key = key ORDER BY 1);
+    DELETE FROM relay.versions v WHERE scopes IS NOT NULL AND v.key = ANY (version_keys) AND relay.matches(v.scope, scopes);
+    versions := ARRAY(SELECT DISTINCT v.scope FROM relay.versions v WHERE v.key = ANY (version_keys) ORDER BY 1);
     backfills := ARRAY(SELECT c.source::text FROM relay.captures c WHERE c.backfill_after = ARRAY[key] ORDER BY 1);
 END $$;

@@ -7,7 +7,7 @@ CREATE OR REPLACE VIEW relay.entry_points AS
 SELECT p.oid::regprocedure AS function, e.access, e.pinned
 FROM (VALUES
     ('{send,receive,admin}'::text[], true, '{cancel}'::name[]),
-    ('{send,receive,admin}', false, '{first_seen,check_message,schedule,unschedule}'),
+    ('{send,receive,admin}', false, '{first_seen,check_message,key_text,schedule,unschedule}'),
     ('{receive,admin}', false, '{is_newer,claim}'),
     ('{receive,admin}', true, '{receive,renew,ack,nack}'),
     ('{receive,admin}', true, '{receive_for_handlers,begin_job,end_job,keep_leases,announce_alone,end_leases,note_start,set_aside}'),
@@ -19,14 +19,21 @@ FROM (VALUES
     ('{run,admin}', true, '{archive_receipts,mend_numbering,backlog,record_deliveries,drop_pending,resolve_doubt}'),
     ('{run,admin}', false, '{claim_transactional_id,write_pending,doubts,note_destinations}'),
     ('{run,admin}', false, '{wait_and_fetch,add_member,renew_member,leave,status,recent_queues}'),
-    ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible}'),
+    ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible,shown_key}'),
     ('{admin}', false, '{history_ends,lacks_tombstone,copies_elsewhere,undelivered_of,erase_traces,give_up_transaction}'),
     ('{admin}', false, '{take_back,skip,is_skip_waiting,make_due}'),
     ('{admin}', true, '{forget_ids,reopen_versions}'),
-    ('{}', false, '{wake,refuse_unreadable,drop_receipts}'),
+    ('{}', false, '{wake,refuse_unreadable,drop_receipts,send_adopted}'),
     ('{}', true, '{pass_by_delivered}')
 ) e (access, pinned, names)
 JOIN pg_proc p ON p.proname = ANY (e.names) AND p.pronamespace = 'relay'::regnamespace;
+
+-- All that an access may call: the entry points, and the functions that run with the caller's own rights.
+CREATE OR REPLACE VIEW relay.callable AS
+SELECT function, access FROM relay.entry_points
+UNION ALL
+SELECT p.oid::regprocedure, f.access FROM (VALUES ('{send,receive,admin}'::text[], 'send'), ('{admin}', 'turn')) f (access, name)
+JOIN pg_proc p ON p.proname = f.name AND p.pronamespace = 'relay'::regnamespace;
 
 CREATE OR REPLACE FUNCTION relay.grant(access text, role name) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
@@ -37,23 +44,17 @@ BEGIN
         PERFORM relay.refuse(format('access must be send, receive, run or admin, not %L', access));
     END IF;
     EXECUTE format('GRANT USAGE ON SCHEMA relay TO %1$I; GRANT SELECT ON relay.migrations TO %1$I', role);
-    FOR entry IN
-        SELECT e.function FROM relay.entry_points e WHERE "grant".access = ANY (e.access)
-        UNION ALL
-        SELECT oid FROM pg_proc
-        WHERE pronamespace = 'relay'::regnamespace
-          AND (proname = 'send' AND access <> 'run' OR proname = 'turn' AND access = 'admin')
-    LOOP
+    FOR entry IN SELECT e.function FROM relay.callable e WHERE "grant".access = ANY (e.access) LOOP
         EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %I', entry, role);
     END LOOP;
     IF access <> 'run' THEN
-        EXECUTE format('GRANT INSERT (queue, payload, payload_bytes, tombstone, key, headers, deliver_at, id) '
+        EXECUTE format('GRANT INSERT (queue, payload, payload_bytes, tombstone, key, key_bytes, headers, deliver_at, id) '
                        'ON relay.outbox TO %1$I; GRANT USAGE ON relay.seq, relay.queues_number_seq TO %1$I; '
                        'GRANT SELECT (name) ON relay.queues TO %1$I', role);
     END IF;
     IF access = 'admin' THEN
         EXECUTE format('GRANT SELECT ON relay.messages, relay.queues TO %1$I; GRANT SELECT, DELETE, '
-                       'UPDATE (queue, payload, payload_bytes, tombstone, key, headers, deliver_at) '
+                       'UPDATE (queue, payload, payload_bytes, tombstone, key, key_bytes, headers, deliver_at) '
                        'ON relay.outbox TO %1$I', role);
     END IF;
 END $$;
@@ -72,7 +73,7 @@ BEGIN
         EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', added);
         FOR holder IN
             SELECT acl.grantee
-            FROM relay.entry_points e, pg_proc p, aclexplode(p.proacl) acl,
+            FROM relay.callable e, pg_proc p, aclexplode(p.proacl) acl,
                  (VALUES ('send', 'cancel'), ('receive', 'receive'), ('run', 'leave'), ('admin', 'act')) sign (access, name)
             WHERE e.function = added AND sign.access = ANY (e.access)
               AND p.pronamespace = 'relay'::regnamespace AND p.proname = sign.name

@@ -141,3 +141,22 @@ CREATE TABLE relay.schedules (
     headers jsonb,
     payload json NOT NULL
 );
+
+-- A binary key. Whoever may write `key` may write this too.
+ALTER TABLE relay.outbox ADD key_bytes bytea;
+ALTER TABLE relay.outbox ALTER key_bytes SET STORAGE MAIN;
+ALTER TYPE relay.delivered ADD ATTRIBUTE key_bytes bytea;
+ALTER TYPE relay.received ADD ATTRIBUTE key_bytes bytea;
+ALTER TYPE relay.fetched ADD ATTRIBUTE key_bytes bytea;
+DO $$
+DECLARE
+    held record;
+BEGIN
+    FOR held IN
+        SELECT acl.* FROM pg_catalog.pg_attribute, aclexplode(attacl) acl
+        WHERE attrelid = 'relay.outbox'::regclass AND attname = 'key'
+    LOOP
+        EXECUTE format('GRANT %s (key_bytes) ON relay.outbox TO %s', held.privilege_type,
+                       CASE held.grantee WHEN 0 THEN 'PUBLIC' ELSE held.grantee::regrole::text END);
+    END LOOP;
+END $$;

@@ -34,8 +34,8 @@ SELECT * FROM relay.remaining(%(queues)s::text[], %(last)s)
 
 -- name: select_fetched
 -- Goes in front of the three below. A payload is expanded only here, on its way out, so no function holds a copy of it.
-SELECT seq, textsend(key), coalesce(json_send(payload), payload_bytes), textsend(id::text), textsend(headers::text), size,
-       date_part('epoch', created_at), version, flags, summary
+SELECT seq, coalesce(key_bytes, textsend(key)), coalesce(json_send(payload), payload_bytes), textsend(id::text),
+       textsend(headers::text), size, date_part('epoch', created_at), version, flags, summary
 FROM
 
 -- name: wait_and_fetch

@@ -2,7 +2,7 @@
 SELECT relay.status()
 
 -- name: find
-SELECT id, relay.legible(queue), relay.legible(key), state, attempts, last_error, created_at, deliver_at, retry_at,
+SELECT id, relay.legible(queue), relay.shown_key(key, key_bytes), state, attempts, last_error, created_at, deliver_at, retry_at,
        delivered_at, tombstone, relay.legible(headers::text)::jsonb, relay.legible(payload::text), payload_bytes,
        traceback
 FROM relay.find(%(selection)s, %(most)s)
@@ -40,13 +40,13 @@ SELECT * FROM relay.history_ends(%(selection)s)
 SELECT relay.lacks_tombstone(%(selection)s)
 
 -- name: send_tombstone
-SELECT relay.send(%(queue)s, key => %(key)s, tombstone => true)
+SELECT relay.send(%(queue)s, key => %(key)s::text, key_bytes => %(key_bytes)s::bytea, tombstone => true)
 
 -- name: undelivered_of
 SELECT * FROM relay.undelivered_of(%(selection)s, %(sent_by)s)
 
 -- name: erase_traces
-SELECT * FROM relay.erase_traces(%(key)s, %(scopes)s::text)
+SELECT * FROM relay.erase_traces(%(key)s, %(version_keys)s::text[], %(scopes)s::text)
 
 -- name: take_back
 SELECT relay.take_back(%(id)s)
@@ -65,3 +65,12 @@ SELECT relay.reopen_versions(%(scope)s, %(reached)s::text)
 
 -- name: copies_elsewhere
 SELECT relay.copies_elsewhere(%(selection)s)
+
+-- name: adopt_table
+SELECT relay.adopt_table(
+    %(table)s::regclass, %(queue)s::text, %(payload)s::text, %(key)s::text, %(id)s::text, %(headers)s::text,
+    %(header_columns)s::jsonb, %(key_converter)s::text, %(value_converter)s::text, %(schemas_enable)s::boolean,
+    %(preset)s::text, %(pending)s::text, %(order_by)s::text[])
+
+-- name: unadopt_table
+SELECT relay.unadopt_table(%(table)s::regclass)

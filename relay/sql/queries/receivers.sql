@@ -47,7 +47,7 @@ SELECT relay.note_start(%(scope)s::text, %(partition)s::integer, %(record)s::tex
 -- name: set_aside
 SELECT relay.set_aside(
     %(scope)s::text, %(partition)s::integer, %(offset)s::bigint, %(place)s::text, make_interval(secs => %(keep)s::float8),
-    %(queue)s::text, %(key)s::text, %(value)s::bytea, %(headers)s::text::jsonb, %(error)s::text, %(traceback)s::text)
+    %(queue)s::text, %(key)s::bytea, %(value)s::bytea, %(headers)s::text::jsonb, %(error)s::text, %(traceback)s::text)
 
 -- name: coming_schedules
 SELECT * FROM relay.coming_schedules(%(seconds)s::float8)
