@@ -181,7 +181,7 @@ def test_oauth_extensions_go_with_a_token_from_a_file(db, kafka, start_relay, is
 
     (tmp_path / "token").unlink()
     missing = "token cannot be read: No such file"
-    wait_for(lambda: missing in daemon.log)
+    wait_for(lambda: missing in one(db, "SELECT relay.status()::text"), "status to name the file", every=0.2)
     assert f"kafka.sasl.oauthbearer.token.file: the secret file {tmp_path}/{missing}" in cli(
         "run", "-c", daemon.config, code=2
     )
