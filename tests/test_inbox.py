@@ -14,6 +14,7 @@ from confluent_kafka import Producer
 
 import relay
 from helpers import cli, in_thread, one, problems, rows, running, states, wait_blocked, wait_drained
+from stack import tools
 from stack.process import Program, wait_for
 
 
@@ -268,6 +269,26 @@ def produce_with_a_header_name(kafka, topic, name):
     with socket.create_connection(("127.0.0.1", kafka.brokers[0].port)) as link:
         link.sendall(struct.pack(">i", len(request)) + request)
         link.recv(1000)
+
+
+READ_WHEN_WARM = """
+import sys
+from confluent_kafka import Consumer, TopicPartition
+from relay.receivers import records
+consumer = Consumer({"bootstrap.servers": sys.argv[1], "group.id": "warm"})
+consumer.assign([TopicPartition(sys.argv[2], 0, 0)])
+good, bad = consumer.poll(30), consumer.poll(30)
+for record in [good] * 1000 + [bad]:
+    sys._clear_type_cache()  # as a busy process does by itself
+    message = records.read(record)
+print(message.headers)
+"""
+
+
+def test_an_unreadable_header_name_does_not_crash_a_process_that_has_run_for_a_while(kafka, topic):
+    for name in (b"a", b"\xff"):
+        produce_with_a_header_name(kafka, topic, name)
+    assert "not UTF-8" in tools.run(sys.executable, "-c", READ_WHEN_WARM, kafka.bootstrap, topic)
 
 
 def test_unreadable_records_move_to_the_retry_queue(db, kafka, topic, new_inbox):

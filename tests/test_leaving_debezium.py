@@ -14,7 +14,8 @@ SELECT gen_random_uuid(), %s, {}, 'Placed', CASE WHEN n %% 50 > 0 THEN {} END FR
 """
 KEYS = {
     "varchar(255)": r"""(ARRAY['order-', 'é "q" \ /', E'😀\x1f\x7f\\u001f\t'])[1 + n %% 3] || n %% 20""",
-    "bigint": "n %% 20",
+    "bigint": "nullif(n %% 20, 0)",
+    "bytea": "int4send(n %% 20)",
 }
 PAYLOADS = {
     "jsonb": r"""jsonb_build_object('n', n, 'total', 1.10, 'text', E'é\n"<' || repeat('😀', n %% 2))""",
@@ -33,7 +34,7 @@ def connect_worker(kafka):
     [
         ("varchar(255)", STRINGS, "jsonb", STRINGS),
         ("varchar(255)", JSON, "jsonb", JSON),
-        ("bigint", STRINGS, "bytea", BYTES),
+        ("bytea", "org.apache.kafka.connect.converters.ByteArrayConverter", "bytea", BYTES),
         ("bigint", JSON, "bytea", JSON),
     ],
     ids=lambda given: given.rpartition(".")[2],

@@ -10,6 +10,8 @@ from stack.registry import Registry
 
 def test_avro_and_protobuf_reach_an_inbox(db, url, kafka, start_relay, stack, monkeypatch):
     registry = stack.enter_context(Registry())
+    listening = [each.laddr.ip for each in registry.processes()[0].net_connections() if each.status == "LISTEN"]
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     environment = {"DATABASE_URL": url, "KAFKA_BOOTSTRAP_SERVERS": kafka.bootstrap, "SCHEMA_REGISTRY_URL": registry.url}
     for name, value in environment.items():
         monkeypatch.setenv(name, value)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import methodcaller
 
 from confluent_kafka import Message as Record
 
@@ -13,6 +14,9 @@ from relay.store.queries import as_json
 
 _ORIGIN = "relay-origin"  # the header in which a message in a pull queue keeps the rest of its record
 _UNREADABLE = "relay-unreadable"  # stands for all the headers of a record whose own cannot be read
+# For a name that is not UTF-8, confluent-kafka sets an error and still returns a broken list. Called like this, Python
+# always raises. After a plain call it stops checking once the code is warm, and that list crashes the process.
+_headers_of = methodcaller("headers")
 
 
 @dataclass
@@ -35,7 +39,7 @@ class InboxMessage(Message):
 def read(record: Record) -> InboxMessage:
     """Call it once for a record: asked again for headers that it could not read, confluent-kafka crashes."""
     try:
-        headers, binary = _split(dict(record.headers() or ()))
+        headers, binary = _split(dict(_headers_of(record) or ()))
     except (SystemError, UnicodeDecodeError):
         headers, binary = {_UNREADABLE: "the name of one of the record's headers is not UTF-8"}, {}
     key, value = record.key(), record.value()
