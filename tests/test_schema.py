@@ -202,3 +202,13 @@ def test_rows_that_are_copied_back_keep_their_place(db):
     db.execute("INSERT INTO relay.outbox SELECT * FROM saved ORDER BY seq DESC")
     everything = "SELECT to_jsonb(m) FROM {} m ORDER BY seq"
     assert rows(db, everything.format("relay.outbox")) == rows(db, everything.format("saved"))
+
+
+def test_a_delivery_after_the_sequence_fell_back_leaves_no_message_unmended(db):
+    db.execute("SELECT setval('relay.seq', 100)")
+    send(db, "q")
+    db.execute("ALTER SEQUENCE relay.seq RESTART")
+    send(db, "q")
+    db.execute("SELECT relay.archive('q', ARRAY(SELECT ctid FROM relay.outbox WHERE seq = 101), '1 hour')")
+    assert one(db, "SELECT relay.mend_numbering()") == 1
+    assert one(db, "SELECT seq FROM relay.outbox") > 101

@@ -75,8 +75,11 @@ BEGIN
     IF NOT relay.is_misnumbered() THEN
         RETURN NULL;
     END IF;
-    fell_back_at := greatest((SELECT max(created_at) FROM relay.outbox WHERE seq > last_seq),
-                             (SELECT max(delivered_at) FROM relay.highest_stored() WHERE seq > last_seq));
+    -- A message that a relay had in hand can be delivered after the fall, so the time of sending counts, if history has it.
+    fell_back_at := greatest((SELECT max(created_at) FROM relay.outbox WHERE seq > last_seq), (
+        SELECT max(coalesce((SELECT max(m.created_at) FROM relay.archived m
+                             WHERE m.delivered_at = top.delivered_at AND m.seq = top.seq), top.delivered_at))
+        FROM relay.highest_stored() top WHERE top.seq > last_seq));
     BEGIN
         LOCK TABLE relay.outbox IN SHARE ROW EXCLUSIVE MODE;
     EXCEPTION WHEN lock_not_available THEN
