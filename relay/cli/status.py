@@ -62,9 +62,8 @@ def _render(report: Status) -> Iterator[RenderableType]:
             yield from ("", _captures(report["captures"]))
         if slot := report["slot"]:
             reader = f"read by {slot['relay']}" if slot["relay"] else "read by no relay"
-            yield plain(
-                f"The slot {slot['name']} is {reader}: {size(slot['lag_bytes'])} behind, holding {size(slot['held_bytes'])} of WAL."
-            )
+            lag, held = size(slot["lag_bytes"]), size(slot["held_bytes"])
+            yield plain(f"The slot {slot['name']} is {reader}: {lag} behind, holding {held} of WAL.")
     else:
         yield "The queues cannot be counted while a table is locked."
     yield ""

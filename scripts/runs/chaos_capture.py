@@ -56,7 +56,7 @@ def _alter(url: str) -> faults.Fault:
     def fault(_: Random) -> None:
         n = next(numbers)
         changes = (
-            f"ALTER TABLE t RENAME renamed_{n} TO renamed_{n + 1}; ALTER TABLE t ADD renamed_{n} text DEFAULT 'private'",
+            f"ALTER TABLE t RENAME renamed_{n} TO renamed_{n + 1};ALTER TABLE t ADD renamed_{n} text DEFAULT 'private'",
             f"ALTER TABLE t DROP IF EXISTS junk_{n}, ADD added_{n} text DEFAULT 'private'",
         )
         for change in changes:
