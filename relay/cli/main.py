@@ -8,7 +8,7 @@ from contextlib import suppress
 import psycopg
 import typer
 
-from relay.cli import actions, backfill, check, messages, receivers, run, status
+from relay.cli import actions, backfill, check, messages, receivers, run, status, web
 from relay.cli.options import Exit
 from relay.errors import RelayError, SchemaError
 from relay.store.errors import describe
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 for panel, commands in {
     "Run": (run.migrate, check.check, run.run, receivers.worker, backfill.backfill),
-    "See": (status.status, messages.list_, messages.show),
+    "See": (status.status, messages.list_, messages.show, web.web),
     "Fix": (actions.retry, actions.discard, actions.move, actions.replay, actions.purge, actions.pause, actions.resume),
     "Fix a worker or an inbox": (receivers.take_back, receivers.skip, receivers.forget),
 }.items():
