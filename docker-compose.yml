@@ -1,4 +1,4 @@
-# The dev stack: `docker compose up`. Its password is for a laptop only.
+# The dev stack: `docker compose up`, which prints a link to the page. Its password is for a laptop only.
 name: outbox-relay
 
 x-app: &app
@@ -76,3 +76,19 @@ services:
     command: [/app/examples/shop.py]
     depends_on:
       relay: {condition: service_healthy}
+
+  busy-shop:
+    <<: *app
+    entrypoint: [python]
+    command: [/app/examples/busy_shop.py]
+    init: true
+    depends_on:
+      shop: {condition: service_completed_successfully}
+
+  web:
+    <<: *app
+    command: [web, --listen, "0.0.0.0:9470"]
+    restart: unless-stopped
+    ports: ["127.0.0.1:9470:9470"]
+    depends_on:
+      migrate: {condition: service_completed_successfully}

@@ -12,6 +12,7 @@ from pathlib import Path
 from stack.kafka import Kafka
 from stack.postgres import Postgres
 from stack.process import Program, exit_on_sigterm, free_port
+from stack.web import Web
 
 ROOT = Path(__file__).parents[2]
 TOPIC = "shop.orders"
@@ -20,7 +21,7 @@ COMMITTED = 4  # what examples/shop.py sends, less what it rolls back
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/demo", description=__doc__)
-    parser.add_argument("--stay", action="store_true", help="stay up as a dev stack until Ctrl-C")
+    parser.add_argument("--stay", action="store_true", help="stay up as a dev stack, with the web page, until Ctrl-C")
     stay = parser.parse_args().stay
     exit_on_sigterm()
     print("Starting PostgreSQL and Kafka on loopback...", flush=True)
@@ -48,15 +49,20 @@ def main() -> None:
             print("\n$ relay list", flush=True)
             subprocess.run([sys.executable, "-m", "relay", "list"], check=True)
             if stay:
-                print("\nThe stack is up until Ctrl-C. To use it from another terminal:\n")
-                print(*(f"  export {name}={value}" for name, value in list(settings.items())[:3]), sep="\n")
-                print(f"  export PATH={Path(sys.executable).parent}:$PATH")
-                print(
-                    """  psql $DATABASE_URL -c "SELECT relay.send('orders', '{\\"total\\": 12}')"\n  relay status""",
-                    flush=True,
-                )
-                threading.Event().wait()
+                stay_up(settings)
     print("\nThe rolled-back orders were never published. The servers have stopped.")
+
+
+def stay_up(settings: dict[str, str]) -> None:
+    with Program(sys.executable, ROOT / "examples/busy_shop.py"), Web() as web:
+        print(f"\nThe shop goes on trading, with a few troubles to mend. See them at\n\n  {web.sign_in_link}")
+        print("\nThe stack is up until Ctrl-C. To use it from another terminal:\n")
+        print(*(f"  export {name}={value}" for name, value in list(settings.items())[:3]), sep="\n")
+        print(f"  export PATH={Path(sys.executable).parent}:$PATH")
+        print(
+            """  psql $DATABASE_URL -c "SELECT relay.send('orders', '{\\"total\\": 12}')"\n  relay status""", flush=True
+        )
+        threading.Event().wait()
 
 
 if __name__ == "__main__":

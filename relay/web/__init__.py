@@ -1,0 +1,1 @@
+"""The operator's page. Start at `app.py`."""

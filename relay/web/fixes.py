@@ -1,0 +1,55 @@
+"""The buttons for a problem whose fix is a command. Any other has only its words."""
+
+from typing import NamedTuple
+
+from relay.failure import Cause
+from relay.store.operating import Problem
+from relay.web.site import link
+
+_MENDED_BY_A_MOVE = (Cause.missing_topic, Cause.illegal_name)
+
+
+class Button(NamedTuple):
+    label: str
+    address: str
+    changes: bool = True  # or only leads to another screen
+
+
+def buttons(problem: Problem, database: str) -> list[Button]:
+    """They are made from the problem's fields and never from its words, which quote users' text."""
+    queue = problem.get("queue")
+
+    def preview(label: str, action: str, **selection: object) -> Button:
+        return Button(label, link("preview", database=database, action=action, **selection))
+
+    def look(label: str, page: str, **selection: object) -> Button:
+        return Button(label, link(page, database=database, queue=queue, **selection), changes=False)
+
+    def skip(topic: str) -> Button:
+        place = {name: problem[name] for name in ("group", "partition", "offset")}
+        return preview("Set the record aside…", "skip", topic=topic, **place)
+
+    move = [preview("Move to another queue…", "move", queue=queue), look("See the messages", "messages")]
+    match problem["kind"]:
+        case "stuck_message":
+            one = {"queue": queue, "id": problem["id"]}
+            see = look("See the message", "message", id=problem["id"])
+            return [preview("Retry…", "retry", **one), preview("Discard…", "discard", **one), see]
+        case "dead" | "too_many_stuck_keys" as kind if queue:
+            state, other = ("dead", "purge") if kind == "dead" else ("retrying", "discard")
+            acts = [preview(f"{verb.title()}…", verb, queue=queue, state=state) for verb in ("retry", other)]
+            return [*acts, look("See the messages", "messages", state=state)]
+        case "unrouted" | "dropped_queue":
+            return move
+        case "topic_unavailable" | "partition_unavailable" if problem["cause"] in _MENDED_BY_A_MOVE:
+            return move
+        case "paused":
+            return [Button("Resume", link("resume", database=database, queue=queue))]
+        case "slow_handler" if "offset" in problem:
+            return [skip(problem["queue"])]
+        case "slow_handler":
+            see = look("See the message", "message", id=problem["id"])
+            return [preview("Take it back…", "take-back", id=problem["id"]), see]
+        case "partition_stuck":
+            return [skip(problem["topic"])]
+    return []
