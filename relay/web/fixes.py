@@ -15,6 +15,11 @@ class Button(NamedTuple):
     changes: bool = True  # or only leads to another screen
 
 
+def is_mild(problem: Problem) -> bool:
+    """Someone has asked for it, or it holds nothing back."""
+    return problem["kind"] in ("paused", "dead")
+
+
 def buttons(problem: Problem, database: str) -> list[Button]:
     """They are made from the problem's fields and never from its words, which quote users' text."""
     queue = problem.get("queue")
@@ -29,26 +34,26 @@ def buttons(problem: Problem, database: str) -> list[Button]:
         place = {name: problem[name] for name in ("group", "partition", "offset")}
         return preview("Set the record aside…", "skip", topic=topic, **place)
 
-    move = [preview("Move to another queue…", "move", queue=queue), look("See the messages", "messages")]
+    move = [preview("Move to another queue…", "move", queue=queue), look("View", "messages")]
     match problem["kind"]:
         case "stuck_message":
             one = {"queue": queue, "id": problem["id"]}
-            see = look("See the message", "message", id=problem["id"])
+            see = look("View", "message", id=problem["id"])
             return [preview("Retry…", "retry", **one), preview("Discard…", "discard", **one), see]
         case "dead" | "too_many_stuck_keys" as kind if queue:
             state, other = ("dead", "purge") if kind == "dead" else ("retrying", "discard")
             acts = [preview(f"{verb.title()}…", verb, queue=queue, state=state) for verb in ("retry", other)]
-            return [*acts, look("See the messages", "messages", state=state)]
+            return [*acts, look("View", "messages", state=state)]
         case "unrouted" | "dropped_queue":
             return move
-        case "topic_unavailable" | "partition_unavailable" if problem["cause"] in _MENDED_BY_A_MOVE:
+        case "topic_unavailable" | "partition_unavailable" if problem.get("cause") in _MENDED_BY_A_MOVE:
             return move
         case "paused":
             return [Button("Resume", link("resume", database=database, queue=queue))]
         case "slow_handler" if "offset" in problem:
             return [skip(problem["queue"])]
         case "slow_handler":
-            see = look("See the message", "message", id=problem["id"])
+            see = look("View", "message", id=problem["id"])
             return [preview("Take it back…", "take-back", id=problem["id"]), see]
         case "partition_stuck":
             return [skip(problem["topic"])]

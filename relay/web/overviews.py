@@ -15,6 +15,7 @@ from relay.store.browsing import Line
 from relay.store.membership import LANES
 from relay.store.operating import Problem, QueueStatus, Selection, State, Status
 from relay.store.queries import Caller
+from relay.web.fixes import is_mild
 from relay.web.rendering import render
 from relay.web.site import is_refresh, site_of, source_of
 from relay.web.source import NoAnswerError, Source
@@ -37,10 +38,11 @@ async def overview(request: Request) -> Response:
     queues = [(source, queue) for source, status in known for queue in status["queues"]]
     found = [(source, queue) for source, queue in queues if wanted.lower() in queue["queue"].lower()]
     shown = sorted(found, key=lambda pair: _urgency(pair[1]), reverse=True)[:_MOST_QUEUES]
+    problems = [(source, problem) for source, status in known for problem in status["problems"]]
     return render(
         request,
         "overview",
-        problems=[(source, problem) for source, status in known for problem in status["problems"]],
+        problems=sorted(problems, key=lambda pair: is_mild(pair[1])),
         is_all_known=all(s.status and s.status["complete"] and not (s.trouble or s.is_slow) for s in sources),
         queues=[queue for _, queue in queues],
         shown=sorted(shown, key=lambda pair: (pair[1]["queue"], pair[0].name)),

@@ -111,6 +111,7 @@ _environment.globals |= {
     "verbs": VERBS,
     "chart_box": f"0 0 {trends.WIDTH} {trends.HEIGHT}",
 }
+_environment.tests["mild"] = fixes.is_mild
 _environment.filters |= {
     "count_of": words.count,
     "fingerprint": lambda value: sha256(repr(value).encode()).hexdigest()[:12],

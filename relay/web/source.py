@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _READERS = 3
 _REFRESH_GAP = 2
-_IDLE_GAP = 10  # between readings of the status for the charts alone
+_IDLE_GAP, _LONGEST_IDLE_GAP = 10, 60  # between readings of the status for the charts alone
 # A reading is repeated only after so many times its own length, which bounds its share of the database's time.
 _REST, _IDLE_REST = 5, 20
 _WAIT_FOR_STATUS = 0.6
@@ -49,11 +49,13 @@ class _Reading:
     future: asyncio.Future[Any]
     began_at: float
     good_until: float = math.inf
+    seconds: float = 0
 
     def end(self, future: asyncio.Future[Any]) -> None:
         now = time.monotonic()
         has_failed = future.cancelled() or future.exception()
-        self.good_until = now + max(_REFRESH_GAP, 0 if has_failed else _REST * (now - self.began_at))
+        self.seconds = 0 if has_failed else now - self.began_at
+        self.good_until = now + max(_REFRESH_GAP, _REST * self.seconds)
 
 
 class Source:
@@ -85,7 +87,7 @@ class Source:
             while True:
                 reading = self._read_status()
                 await asyncio.wait([reading.future])
-                await asyncio.sleep(max(_IDLE_GAP, _IDLE_REST * (time.monotonic() - reading.began_at)))
+                await asyncio.sleep(max(_IDLE_GAP, min(_LONGEST_IDLE_GAP, _IDLE_REST * reading.seconds)))
         finally:
             for threads in (self._status_thread, self._reader_threads):
                 threads.shutdown(wait=False, cancel_futures=True)
@@ -97,12 +99,13 @@ class Source:
 
     async def read(self, what: Hashable, reader: Callable[[Caller], T], may_be_old: bool) -> T:
         """Requests for the same `what` share one reading."""
-        reading = self._readings.get(what)
+        readings = self._readings
+        reading = readings.get(what)
         if reading is None or (reading.future.done() and not (may_be_old and time.monotonic() < reading.good_until)):
-            self._readings.pop(what, None)
-            reading = self._readings[what] = _begin(self._in_thread(self._reader_threads, reader))
-            for oldest in list(self._readings)[:-_MOST_READINGS]:
-                self._readings.pop(oldest).future.cancel()
+            readings.pop(what, None)
+            reading = readings[what] = _begin(self._in_thread(self._reader_threads, reader))
+            for oldest in list(readings)[:-_MOST_READINGS]:
+                readings.pop(oldest).future.cancel()
         await asyncio.wait([reading.future], timeout=_WAIT_FOR_READING)
         if not reading.future.done() or reading.future.cancelled():
             raise NoAnswerError(self, self.trouble)
@@ -114,7 +117,7 @@ class Source:
         return await self._answer(self._in_thread(self._reader_threads, function))
 
     def forget(self) -> None:
-        """After a change, so that the next page shows it and nothing that was erased is kept."""
+        """After a change, so that the next screen shows it. Any thread may call it."""
         self._readings, self._status_reading = {}, None
 
     async def _answer(self, future: asyncio.Future[T]) -> T:
@@ -126,9 +129,10 @@ class Source:
             raise NoAnswerError(self, self.trouble or errors.as_trouble(error)) from None
 
     def _read_status(self) -> _Reading:
-        if self._status_reading is None or time.monotonic() > self._status_reading.good_until:
-            self._status_reading = _begin(asyncio.ensure_future(self._take_status()))
-        return self._status_reading
+        reading = self._status_reading
+        if reading is None or time.monotonic() > reading.good_until:
+            reading = self._status_reading = _begin(asyncio.ensure_future(self._take_status()))
+        return reading
 
     async def _take_status(self) -> None:
         try:
@@ -136,7 +140,7 @@ class Source:
         except (RelayError, psycopg.Error) as error:
             self.trouble = errors.as_trouble(error)
             logs.trouble("web.database_failed", self.name, database=self.name, error=self.trouble.summary)
-            return
+            raise
         is_first = self.status is None
         self.status, self.trouble, self._status_read_at = status, None, time.monotonic()
         if status["complete"]:

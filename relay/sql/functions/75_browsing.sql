@@ -29,7 +29,7 @@ BEGIN
             'attempts', attempts, 'last_error', relay.legible(left(last_error, 300)), 'created_at', created_at,
             'delivered_at', delivered_at,
             'form', CASE WHEN tombstone THEN 'tombstone' WHEN payload IS NULL THEN 'bytes' ELSE 'json' END,
-            'beginning', CASE WHEN pg_column_size(payload) < 2000 THEN left(relay.legible(payload::text), 120) END
+            'beginning', CASE WHEN pg_column_size(payload) < 2000 THEN relay.legible(left(payload::text, 120)) END
         ) ORDER BY %3$s), '[]')
         FROM (SELECT * FROM %1$s m WHERE %2$s ORDER BY %3$s LIMIT %4$s) m
         $query$, view, condition, ordering, most) INTO lines;

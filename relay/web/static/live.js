@@ -87,6 +87,13 @@ async function refresh() {
   update(main, freshMain);
   document.title = fresh.title;
   showState();
+  followOn();
+}
+
+// A search that was asked to go further does so until it finds something.
+function followOn() {
+  const onward = main.querySelector("a[data-follow]");
+  if (onward) location.replace(onward.href);
 }
 
 async function keepLive() {
@@ -146,5 +153,4 @@ addEventListener("pageshow", showState);
 
 showState();
 keepLive();
-const onward = main.querySelector("a[data-follow]");
-if (onward) location.replace(onward.href);
+followOn();
