@@ -13,7 +13,7 @@ import pytest
 import uvicorn
 from playwright.sync_api import expect
 
-from helpers import ROOT, fill, one, payloads, rows, send, states, wait_drained, wait_states
+from helpers import ROOT, fill, in_thread, one, payloads, rows, send, states, wait_drained, wait_states
 from relay.config.model import Database
 from relay.web.app import create_app
 from stack.browser import chromium
@@ -106,7 +106,7 @@ def test_a_stuck_key(db, kafka, start_relay, page, root):
     page.get_by_role("link", name=topic).click()
     expect(page.locator("#stuck tbody tr")).to_contain_text(["second", "third"])
     expect(page.locator("#route")).to_contain_text(re.compile(rf"Topic\s*{topic}\s*Delivery\s*at-least-once"))
-    page.get_by_role("link", name="View").click()
+    page.get_by_role("link", name="View", exact=True).click()
     sees(page, "too large")
     expect(page.locator("#neighbours .badge")).to_have_text(["retrying", "blocked", "blocked"])
 
@@ -197,7 +197,7 @@ def test_an_erasure(db, kafka, start_relay, page, root):
 
 
 def test_a_live_update_keeps_what_is_typed_ticked_and_selected(postgres, db, url, serve, page, stack):
-    proxy = stack.enter_context(Proxy(postgres.port))
+    proxy = in_thread(stack.enter_context, Proxy(postgres.port)).result()  # its event loop cannot start in Playwright's
     send(db, "q", "first")
     page.goto(f"{serve(proxy.front(url))}sign-in?token={TOKEN}&next=./messages")
     page.keyboard.press("/")

@@ -31,7 +31,7 @@ _REFRESH_GAP = 2
 _IDLE_GAP, _LONGEST_IDLE_GAP = 10, 60  # between readings of the status for the charts alone
 # A reading is repeated only after so many times its own length, which bounds its share of the database's time.
 _REST, _IDLE_REST = 5, 20
-_WAIT_FOR_STATUS = 0.6
+_WAIT_FOR_STATUS = 0.5
 _WAIT_FOR_READING = 3
 _SLOW_AFTER = 5
 _MOST_READINGS = 100
@@ -65,7 +65,7 @@ class Source:
         self.status: Status | None = None  # the last that was read, even if there is a trouble now
         self.trouble: Trouble | None = None
         self.trends = trends.Trends()
-        self._status_read_at = 0.0
+        self._status_read_at = self._status_took = 0.0
         self._status_reading: _Reading | None = None
         self._readings: dict[Hashable, _Reading] = {}
         self._status_thread = ThreadPoolExecutor(1, f"status {name}")
@@ -93,9 +93,10 @@ class Source:
                 threads.shutdown(wait=False, cancel_futures=True)
 
     async def freshen(self) -> None:
-        """Has the status read anew if it is old. A reading that takes long is not waited for."""
+        """Has the status read anew if it is old. That is not waited for if it takes long, or did the last time."""
         reading = self._read_status()
-        await asyncio.wait([reading.future], timeout=max(0, reading.began_at + _WAIT_FOR_STATUS - time.monotonic()))
+        if self._status_took < _WAIT_FOR_STATUS:
+            await asyncio.wait([reading.future], timeout=max(0, reading.began_at + _WAIT_FOR_STATUS - time.monotonic()))
 
     async def read(self, what: Hashable, reader: Callable[[Caller], T], may_be_old: bool) -> T:
         """Requests for the same `what` share one reading."""
@@ -135,6 +136,7 @@ class Source:
         return reading
 
     async def _take_status(self) -> None:
+        began_at = time.monotonic()
         try:
             status = await self._in_thread(self._status_thread, _checked_status)
         except (RelayError, psycopg.Error) as error:
@@ -143,6 +145,7 @@ class Source:
             raise
         is_first = self.status is None
         self.status, self.trouble, self._status_read_at = status, None, time.monotonic()
+        self._status_took = self._status_read_at - began_at
         if status["complete"]:
             self.trends.add(time.monotonic(), status["queues"])
         if is_first:

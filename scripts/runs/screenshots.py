@@ -22,7 +22,7 @@ def screens(page: Page, root: str) -> Iterator[str]:
         page.goto(root + address)
         yield address.replace("?name=", "-") or "overview"
     page.goto(root)
-    page.get_by_role("link", name="View").first.click()
+    page.get_by_role("link", name="View", exact=True).first.click()
     yield "message"
     page.get_by_role("button", name="Erase this key").click()
     page.get_by_text("This would purge").wait_for()

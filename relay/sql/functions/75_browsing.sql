@@ -37,21 +37,22 @@ BEGIN
 END $$;
 
 -- The numbers of all that can match in one queue and stage, if an index has them and they are few. Otherwise null.
--- Plan: outbox_id, outbox_key, outbox_due or outbox_lease, each held to by its order.
+-- Plan: outbox_id, outbox_key, outbox_due or outbox_lease, which the conditions and orders leave no choice of.
 CREATE OR REPLACE FUNCTION relay.indexed_numbers(selection jsonb, queue text, stage relay.stage) RETURNS bigint[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     few CONSTANT integer := 5000;
     numbers bigint[];
+    here text := format('queue = %L AND stage = %L', queue, stage);
     lookup text := CASE
-        WHEN stage <> 'push' AND selection ? 'id' THEN format('id = %L', selection ->> 'id')
-        WHEN stage <> 'push' AND selection ? 'key' THEN format('key = %L ORDER BY relay.turn(stage, attempts, seq)', selection ->> 'key')
-        WHEN stage = 'push' AND selection ->> 'state' = 'retrying' THEN 'due_at IS NOT NULL ORDER BY due_at'
-        WHEN selection ->> 'state' = 'leased' THEN 'lease_token IS NOT NULL ORDER BY lease_token' END;
+        WHEN stage <> 'push' AND selection ? 'id' THEN format('id = %L AND stage <> ''push''', selection ->> 'id')
+        WHEN stage <> 'push' AND selection ? 'key'
+            THEN format('%s AND key = %L ORDER BY relay.turn(stage, attempts, seq)', here, selection ->> 'key')
+        WHEN stage = 'push' AND selection ->> 'state' = 'retrying' THEN here || ' AND due_at IS NOT NULL ORDER BY due_at'
+        WHEN selection ->> 'state' = 'leased' THEN here || ' AND lease_token IS NOT NULL ORDER BY lease_token' END;
 BEGIN
     IF lookup IS NOT NULL THEN
-        EXECUTE format('SELECT ARRAY(SELECT seq FROM relay.outbox WHERE queue = %L AND stage = %L AND %s LIMIT %s)',
-                       queue, stage, lookup, few) INTO numbers;
+        EXECUTE format('SELECT ARRAY(SELECT seq FROM relay.outbox WHERE %s LIMIT %s)', lookup, few) INTO numbers;
     END IF;
     RETURN CASE WHEN cardinality(numbers) < few THEN numbers END;
 END $$;
@@ -95,7 +96,9 @@ BEGIN
             format('m.queue = %L AND m.stage = %L', next.queue, next.stage),
             CASE WHEN numbers IS NULL THEN format('m.seq BETWEEN %s AND %s', next.seq, edge)
                  ELSE format('m.seq = ANY (%L)', ARRAY(SELECT n FROM unnest(numbers) n WHERE n >= next.seq)) END,
-            relay.condition(selection)), 'seq', most);
+            relay.condition(selection)),
+            -- Before PostgreSQL 17, an index cannot both look up a list and keep its order.
+            CASE WHEN numbers IS NULL THEN 'seq' ELSE 'seq + 0' END, most);
     END IF;
     place := jsonb_build_array('waiting', next.queue, next.stage, coalesce((lines -> (most - 1) ->> 'seq')::bigint, edge));
 END $$;
