@@ -7,15 +7,17 @@ import os
 import re
 import subprocess
 import sys
+from urllib.request import HTTPCookieProcessor, build_opener
 from uuid import uuid4
 
 import psycopg
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from starlette.testclient import TestClient
 
-from helpers import cli, fill, one, rows, send, states
+from helpers import ROOT, cli, fill, one, rows, send, states
 from relay.admin.status import read_status
 from relay.config.model import Database
 from relay.store import browsing
@@ -116,6 +118,7 @@ def test_a_change_must_be_a_post_from_the_page_itself(db, url, serve):
         for form, site in [({}, "same-origin"), ({"proof": "0"}, "same-origin"), ({"proof": proof}, "same-site")]:
             assert client.post(f"{path}?queue=q", data=form, headers={"Sec-Fetch-Site": site}).status_code == 403
     assert client.post("/pause?queue=q", data={"proof": proof, "more": "x" * 300_000}).status_code == 413
+    assert serve(url).post("/pause?queue=q", headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
     assert rows(db, "TABLE relay.pauses") == []
     client.post("/pause?queue=q", data={"proof": proof})
     assert rows(db, "TABLE relay.pauses") == [("q",)]
@@ -326,6 +329,18 @@ def test_a_pick_is_that_message_and_not_its_replay(db, client):
     assert set(rows(db, "SELECT id, state FROM relay.messages")) == {(id, "ready"), (other, "delivered")}
 
 
+def test_older_values_of_a_compacted_topic_are_sent_only_when_allowed(db, client):
+    db.execute("INSERT INTO relay.destinations VALUES ('q', 'q', 'exactly-once', 'compacted', true)")
+    ids = [send(db, "q", n, "k") for n in range(3)]
+    deliver(db, "q")
+    picks = {"pick": [reference(db, id) for id in ids[:2]]}
+    task = preview(client, "There is nothing to replay", picks, action="replay")
+    assert "For each of 2 selected messages: Left alone: 1 message" in words(client.get(task))
+    task = confirm(client, task, "This would replay 2 messages", allow_older="on")
+    confirm(client, task, "Replayed 2 messages", allow_older="on")
+    assert rows(db, "SELECT payload FROM relay.outbox ORDER BY seq") == [(0,), (1,)]
+
+
 def test_an_action_shows_its_progress_and_can_be_stopped(db, connect, client):
     fill(db, "q", 5000)
     task = preview(client, "This would discard 5,000 messages", action="discard", queue="q")
@@ -387,7 +402,11 @@ def test_many_tabs_share_each_reading(db, url, serve, monkeypatch):
     assert [calls.count(name) for name in ("status", "browse", "queue_details")] == [1, 1, 1]
 
 
-def test_a_database_that_is_away_or_silent_holds_up_no_other(postgres, db, url, new_database, serve, stack):
+def test_a_database_that_is_away_or_silent_holds_up_no_other(
+    postgres, db, url, new_database, serve, stack, monkeypatch
+):
+    monkeypatch.setattr(source, "_SLOW_AFTER", 1)
+    monkeypatch.setattr(source, "_REFRESH_GAP", 0.1)
     send(db, "here")
     other = new_database()
     proxy = stack.enter_context(Proxy(postgres.port))
@@ -449,6 +468,14 @@ def test_the_command(url):
         assert "cannot listen on" in cli("web", "--listen", f"127.0.0.1:{web.port}", url=url, code=2)
         assert (web.stop(), TOKEN in web.log, "read_only=True" in web.log) == (0, False, True)
     assert "[default: 127.0.0.1:9470]" in cli("web", "--help", COLUMNS="200")
+
+
+def test_the_compose_file_serves_it_on_the_hosts_loopback(url):
+    service = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]["web"]
+    command, option, address = service["command"]
+    assert (command, service["ports"]) == ("web", [f"127.0.0.1:9470:{address.removeprefix('0.0.0.0:')}"])
+    with Web(option, "127.0.0.1:0", DATABASE_URL=url, RELAY_CONFIG=str(ROOT / "config/relay.yaml")) as web:
+        assert b"Overview" in build_opener(HTTPCookieProcessor).open(web.sign_in_link).read()
 
 
 def test_without_the_extra_only_this_command_is_missed(url):

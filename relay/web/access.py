@@ -66,10 +66,11 @@ async def _is_from_elsewhere(request: Request, page: str) -> bool:
     """A browser says where a request began. A form also carries a proof that no other site can read."""
     if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
         return True
-    if page == "sign-in" or _has_bearer_token(request):
+    # A proxy may add the token to whatever a browser sends. Only a browser names an origin.
+    if page == "sign-in" or (_has_bearer_token(request) and "origin" not in request.headers):
         return False
     is_form = request.headers.get("content-type", "").startswith("application/x-www-form-urlencoded")
-    return not (is_form and _same(str((await request.form()).get("proof")), request.state.proof or _sign(request, "")))
+    return not (is_form and _same(str((await request.form()).get("proof")), request.state.proof))
 
 
 def _proof(request: Request) -> str | None:

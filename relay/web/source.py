@@ -139,7 +139,7 @@ class Source:
         began_at = time.monotonic()
         try:
             status = await self._in_thread(self._status_thread, _checked_status)
-        except (RelayError, psycopg.Error) as error:
+        except Exception as error:  # nobody awaits this, so whatever goes wrong must be shown
             self.trouble = errors.as_trouble(error)
             logs.trouble("web.database_failed", self.name, database=self.name, error=self.trouble.summary)
             raise

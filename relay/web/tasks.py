@@ -5,6 +5,7 @@ import math
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -70,7 +71,8 @@ class Task:
 
     @property
     def can_be_confirmed(self) -> bool:
-        return self.phase is Phase.previewed and self.has_work and self.seconds < _PREVIEW_HOLDS_FOR
+        is_current = not self.is_stopping and self.seconds < _PREVIEW_HOLDS_FOR
+        return self.phase is Phase.previewed and self.has_work and is_current
 
     def preview(self) -> None:
         self._start(Phase.counting, self._count, Phase.previewed)
@@ -128,8 +130,13 @@ class Task:
             raise _StoppedError
 
     def _take_remarks(self, is_done: bool) -> None:
-        remarks = [remark for part in self.plan.parts for remark in part.remarks(is_done)]
-        self.remarks = list(dict.fromkeys(self.plan.remarks + remarks))
+        said = Counter(remark for part in self.plan.parts for remark in part.remarks(is_done))
+        self.remarks = self.plan.remarks + [
+            remark._replace(text=f"For each of {times} selected messages: {remark.text}")
+            if times > 1 and remark.is_shortfall
+            else remark
+            for remark, times in said.items()
+        ]
 
     def _conclude(self, outcome: Phase) -> None:
         self.plan = Plan([], [], [])

@@ -117,11 +117,15 @@ function showState() {
       indeterminate: count > 0 && count < all.length,
     });
   }
-  if (liveButton) {
-    liveButton.hidden = !main.dataset.refresh;
-    liveButton.textContent = isPaused ? "Paused" : "Live";
-    liveButton.classList.toggle("paused", isPaused);
-  }
+  showWhetherLive();
+}
+
+function showWhetherLive() {
+  if (!liveButton) return;
+  const standsStill = isPaused || holdsSelectedText(main);
+  liveButton.hidden = !main.dataset.refresh;
+  liveButton.firstChild.nodeValue = standsStill ? "Paused" : "Live";
+  liveButton.classList.toggle("paused", standsStill);
 }
 
 main.addEventListener("change", ({ target }) => {
@@ -149,6 +153,7 @@ liveButton?.addEventListener("click", () => {
 });
 addEventListener("pointerdown", (event) => (isPressing = event.button === 0 && !event.target.closest("select")));
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressing = false));
+document.addEventListener("selectionchange", showWhetherLive);
 addEventListener("pageshow", showState);
 
 showState();
