@@ -34,7 +34,7 @@ class Details(Line):
     retry_at: str | None
     traceback: str | None
     size: int  # of the whole payload
-    is_replay: bool
+    is_replay: bool  # of a message of its own queue
     headers: list[Header]  # the first of them
     header_count: int
 

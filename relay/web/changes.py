@@ -109,23 +109,24 @@ class Change:
         """An operation for each, in the order of their numbers, which keeps that of each key."""
         found = [opened.details for each in self.picked if (opened := each.open_in_place(caller, most_bytes=0))]
         fitting = [each for each in found if State(each["state"]) in APPLIES_TO[Action(self.verb)]]
-        fitting.sort(key=lambda each: each["seq"])
-        selections = dict.fromkeys(map(self._selection_of, fitting))
+        taken = [each for each in fitting if not (self.verb == Action.replay and each["is_replay"])]
+        taken.sort(key=lambda each: each["seq"])
         states = ", ".join(sorted(APPLIES_TO[Action(self.verb)]))
         left_out = {
             "that moved or went since the list was shown": len(self.picked) - len(found),
             f"in another state: {self.verb} applies to those that are {states}": len(found) - len(fitting),
+            "that a replay has sent: only originals are replayed": len(fitting) - len(taken),
         }
         remarks = [Remark(f"Left out: {count(number)} {why}.", True) for why, number in left_out.items() if number]
-        return Plan([self._operation(caller, each) for each in selections], list[Line](fitting), remarks)
+        return Plan([self._operation(caller, self._selection_of(each)) for each in taken], list[Line](taken), remarks)
 
     def _selection_of(self, message: Details) -> Selection:
-        """Replays share their original's id, so the time tells them apart. Only an original can be replayed."""
+        """Replays share their original's id, so the time tells them apart."""
         selection = Selection(UUID(message["id"]), message["queue"])
         if message["delivered_at"] is None:
-            return replace(selection, since=datetime.fromisoformat(message["created_at"]))
-        if self.verb == Action.replay and message["is_replay"]:
-            return selection
+            sent_at = datetime.fromisoformat(message["created_at"])
+            # A purge follows it into history, where its time is that of its delivery.
+            return replace(selection, since=sent_at, until=None if self.verb == Action.purge else sent_at)
         delivered_at = datetime.fromisoformat(message["delivered_at"])
         return replace(selection, state=State.delivered, since=delivered_at, until=delivered_at)
 

@@ -199,7 +199,7 @@ BEGIN
             'last_error', relay.legible(left(m.last_error, 5000)), 'traceback', relay.legible(right(m.traceback, 50000)),
             'created_at', m.created_at, 'deliver_at', m.deliver_at, 'retry_at', m.retry_at, 'delivered_at', m.delivered_at,
             'form', CASE WHEN m.tombstone THEN 'tombstone' WHEN m.payload IS NULL THEN 'bytes' ELSE 'json' END,
-            'beginning', NULL, 'size', octet_length(payload), 'is_replay', coalesce(m.headers ? 'relay-replay', false),
+            'beginning', NULL, 'size', octet_length(payload), 'is_replay', m.headers ->> 'relay-replay' IS NOT DISTINCT FROM queue,
             'header_count', (SELECT count(*) FROM jsonb_object_keys(m.headers)),
             'headers', (SELECT coalesce(jsonb_agg(jsonb_build_object(
                             'name', relay.legible(left(name, 1000)), 'value', relay.legible(left(value, 2000)), 'is_cut', length(value) > 2000)), '[]')
