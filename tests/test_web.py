@@ -304,17 +304,20 @@ def test_captures_and_problems_of_an_unknown_kind(url, serve, monkeypatch):
 
 def test_many_tabs_share_each_reading(db, url, serve, monkeypatch):
     calls = []
-    call = source.Session.call
-    monkeypatch.setattr(
-        source.Session, "call", lambda self, name, /, **given: calls.append(name) or call(self, name, **given)
-    )
+
+    class Counting(source.Session):
+        def call(self, name, /, **given):
+            calls.append((self._database.url, name))
+            return super().call(name, **given)
+
+    monkeypatch.setattr(source, "Session", Counting)
     monkeypatch.setattr(source, "_REFRESH_GAP", 3600)
     send(db, "q")
     client = serve(url)
     wait_words(client, "/", "No relay is running")
     for address in (*SCREENS, "queue?name=q") * 10:
         assert client.get(f"/{address}", headers={"Relay-Refresh": "1"}).status_code == 200
-    assert [calls.count(name) for name in ("status", "browse", "queue_details")] == [1, 1, 1]
+    assert [calls.count((url, name)) for name in ("status", "browse", "queue_details")] == [1, 1, 1]
 
 
 def test_a_database_that_is_away_or_silent_holds_up_no_other(

@@ -46,7 +46,9 @@ def page(browser):
 
 
 @pytest.fixture
-def serve(stack):
+def serve(stack, monkeypatch):
+    monkeypatch.setattr("relay.web.source._REFRESH_GAP", 0.1)
+
     def serve(url):
         port = free_port()
         server = uvicorn.Server(uvicorn.Config(create_app({"": Database(url=url)}, TOKEN), port=port, log_config=None))
