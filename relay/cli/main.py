@@ -8,7 +8,7 @@ from contextlib import suppress
 import psycopg
 import typer
 
-from relay.cli import actions, adopt, capture, check, messages, receivers, run, status
+from relay.cli import actions, adopt, capture, check, messages, receivers, run, status, web
 from relay.cli.options import Exit
 from relay.errors import RelayError, SchemaError
 from relay.store.errors import describe
@@ -26,7 +26,7 @@ app = typer.Typer(
 for panel, commands in {
     "Run": (run.migrate, check.check, run.run, receivers.worker),
     "Send from your own tables": (capture.capture, capture.uncapture, capture.backfill, adopt.adopt),
-    "See": (status.status, messages.list_, messages.show),
+    "See": (status.status, messages.list_, messages.show, web.web),
     "Fix": (actions.retry, actions.discard, actions.move, actions.replay, actions.purge, actions.pause, actions.resume),
     "Fix a worker or an inbox": (receivers.take_back, receivers.skip, receivers.forget),
 }.items():
