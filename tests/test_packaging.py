@@ -34,6 +34,9 @@ def test_installed_outside_the_checkout(source, new_database, kafka, topic, tmp_
     tools.run(sys.executable, "-m", "venv", "--without-pip", site)
     tools.run(*pip, "--python", site / "bin/python", "install", "--no-compile", "-c", ROOT / "constraints.txt", package)
     shutil.rmtree(copy)
+    for folder in ("templates", "static"):
+        shipped = {file.name for file in site.glob(f"lib/*/site-packages/relay/web/{folder}/*")}
+        assert shipped == {file.name for file in (ROOT / "relay/web" / folder).iterdir()}
 
     url = new_database(migrated=False)
     settings = {"RELAY_DATABASE_URL": url, "RELAY_KAFKA_BOOTSTRAP_SERVERS": kafka.bootstrap, "RELAY_QUEUES": "*"}

@@ -1,14 +1,13 @@
 """The options that select messages."""
 
-from contextlib import suppress
 from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
 import typer
 
-from relay.config.model import duration
-from relay.store import operating
+from relay.admin.moments import read_moment
+from relay.errors import RelayError
 from relay.store.operating import Selection, State
 from relay.store.queries import Caller
 
@@ -41,11 +40,7 @@ def select(
 
 
 def moment(caller: Caller, text: str | None, option: str) -> datetime | None:
-    if text is None:
-        return None
-    with suppress(ValueError):
-        return operating.ago(caller, duration(text))
-    with suppress(ValueError):
-        return datetime.fromisoformat(text).astimezone()
-    problem = f"{text!r} is neither a duration such as 90m nor a time such as 2027-01-31T12:00Z"
-    raise typer.BadParameter(problem, param_hint=option)
+    try:
+        return None if text is None else read_moment(caller, text)
+    except RelayError as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None

@@ -34,7 +34,7 @@ LEFT JOIN LATERAL (
 ) head ON true
 LEFT JOIN (
     SELECT DISTINCT ON (queue) queue, last_error FROM relay.undelivered
-    WHERE fault = 'topic' AND due_at IS NOT NULL ORDER BY queue, due_at DESC
+    WHERE stage = 'push' AND fault = 'topic' AND due_at IS NOT NULL ORDER BY queue, due_at DESC
 ) outage ON outage.queue = o.queue AND o.stage = 'push';
 
 CREATE OR REPLACE VIEW relay.archived AS

@@ -83,11 +83,14 @@ DECLARE
 BEGIN
     EXECUTE format('SELECT queue, stage, seq FROM relay.outbox m WHERE %s ORDER BY queue, stage, seq OFFSET 10000 LIMIT 1',
                    after) INTO edge.queue, edge.stage, edge.seq;
-    place := NULL;
-    IF edge.seq IS NOT NULL THEN
-        place := jsonb_build_array(edge.queue, edge.stage, edge.seq);
+    -- An index scan ends on a row comparison only where its first column does, so each step would read all of a long queue.
+    IF edge.queue = place ->> 0 AND edge.stage::text = place ->> 1 THEN
+        after := format('m.queue = %L AND m.stage = %L AND m.seq > %L', edge.queue, edge.stage, place ->> 2);
+        upto := format('m.seq <= %L', edge.seq);
+    ELSIF edge.seq IS NOT NULL THEN
         upto := format('(m.queue, m.stage, m.seq) <= (%L, %L, %L)', edge.queue, edge.stage, edge.seq);
     END IF;
+    place := CASE WHEN edge.seq IS NOT NULL THEN jsonb_build_array(edge.queue, edge.stage, edge.seq) END;
     EXECUTE format(
         'SELECT array_agg(queue), array_agg(stage), array_agg(seq), count(*) FROM (SELECT * FROM relay.waiting m '
         'WHERE %s AND %s AND %s AND %s ORDER BY queue, stage, seq LIMIT 2000) chosen', after, upto, condition,

@@ -25,6 +25,7 @@ FROM (VALUES
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible,shown_key}'),
     ('{admin}', false, '{history_ends,lacks_tombstone,copies_elsewhere,undelivered_of,erase_traces,give_up_transaction}'),
     ('{admin}', false, '{take_back,skip,is_skip_waiting,make_due}'),
+    ('{admin}', false, '{browse,message_at,neighbours,queue_details,past_rates}'),
     ('{admin}', true, '{forget_ids,reopen_versions}'),
     ('{}', false, '{wake,refuse_unreadable,drop_receipts,send_adopted,refuse_truncate}'),
     ('{}', true, '{pass_by_delivered}')

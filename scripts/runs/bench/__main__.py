@@ -6,11 +6,11 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from runs.bench import changes, drains, interfaces, live, receiving
+from runs.bench import changes, drains, interfaces, live, receiving, web
 from runs.bench.rig import Results, Rig
 from stack.process import exit_on_sigterm
 
-CASES = drains.CASES | live.CASES | receiving.CASES | interfaces.CASES | changes.CASES
+CASES = drains.CASES | live.CASES | receiving.CASES | interfaces.CASES | changes.CASES | web.CASES
 
 
 def main() -> None:
