@@ -119,13 +119,16 @@ def test_a_row_that_cannot_be_a_message_is_named_and_harms_no_write(db, url):
     db.execute("CREATE TABLE u (id text PRIMARY KEY, a text, j json)")
     db.execute(
         "INSERT INTO u VALUES ('big', repeat('x', 1100000), NULL), (repeat('k', 2000), NULL, NULL), "
-        """('nul', NULL, '"\\u0000"'), ('plain', NULL, NULL)"""
+        """('nul', NULL, '"\\u0000"'), ('plain', NULL, NULL), ('deep', NULL, (repeat('[', 9000) || repeat(']', 9000))::json)"""
     )
     capture(db, "u", ["a", "j"])
     cli("backfill", "u", url=url)
     db.execute("UPDATE u SET id = id")
     said = cli("status", url=url, code=1)
-    assert all(words in said for words in ("'big' of", "over the limit of 1000000", "of 1024", "'nul' of", "JSON form"))
+    assert all(
+        words in said
+        for words in ("'big' of", "over the limit of 1000000", "of 1024", "'nul' of", "JSON form", "levels deep")
+    )
     assert {key for key, _ in stream(db)} == {"plain"}
     db.execute("UPDATE u SET a = 'small' WHERE id = 'big'; DELETE FROM u WHERE a IS NULL")
     assert replica(db) == {"big": {"a": "small", "j": None}}

@@ -5,7 +5,19 @@ import json
 import psycopg
 import pytest
 
-from helpers import QUICK, capture_from_log, changes, cli, kafka_proxy, one, problems, rows, wait_drained, wait_states
+from helpers import (
+    QUICK,
+    capture_from_log,
+    changes,
+    cli,
+    in_thread,
+    kafka_proxy,
+    one,
+    problems,
+    rows,
+    wait_drained,
+    wait_states,
+)
 from stack.late_proxy import Hold, LateProxy, Request
 from stack.postgres import Postgres, sql
 from stack.process import wait_for
@@ -170,7 +182,7 @@ def test_a_commit_whose_answer_never_came_is_not_repeated_by_the_next_reader(db,
     assert hold.is_caught.wait(30)
     first.freeze()
     hold.is_released.set()
-    changes(kafka, topic, 101)
+    changes(kafka, topic, 2)
     first.kill()
     db.execute("UPDATE t SET a = 'y' WHERE id = 1")
     start_relay(lease="2s")
@@ -217,3 +229,28 @@ def test_what_is_missing_is_named_with_its_fix(db, url, kafka, topic, start_rela
     assert changes(kafka, topic, 1) == [("1", "insert", {"a": "x"})]
     wait_for(lambda: problems(db) == [])
     assert "outbox_relay_" in cli("status", url=as_role)
+
+
+def test_the_command_reads_the_log_itself_past_a_dead_relay_and_a_retyped_column(db, url):
+    db.execute("ALTER TABLE t ADD n numeric")
+    capture_from_log(url, "t", "q", "n")
+    db.execute("SELECT relay.add_member(id, 'dead', '{}', '0 s'), relay.claim_stream(id) FROM gen_random_uuid() id")
+    db.execute("INSERT INTO t (id, n) VALUES (1, 1.5); ALTER TABLE t ALTER n TYPE text; UPDATE t SET n = 'x'")
+    cli("uncapture", "t", url=url)
+    assert rows(db, "SELECT payload FROM relay.messages ORDER BY seq") == [({"n": 1.5},), ({"n": "x"},)]
+
+
+def test_a_move_to_a_trigger_waits_for_a_backfill_and_does_not_hide_a_lost_slot(db, url, connect):
+    db.execute("INSERT INTO t SELECT generate_series(1, 10)")
+    move = ("capture", "t", "--queue", "q", "--columns", "a")
+    capture_from_log(url, "t", "q", "a")
+    (backfiller := connect()).execute("SELECT relay.backfill('t')")
+    moving = in_thread(lambda: cli(*move, url=url))
+    wait_for(lambda: one(db, "SELECT count(*) FROM pg_locks WHERE NOT granted"), every=0.005)
+    backfiller.commit()
+    moving.result()
+    assert (stored(db), one(db, "SELECT backfill_done FROM relay.captures")) == (10, True)
+    capture_from_log(url, "t", "q", "a")
+    db.execute("SELECT pg_drop_replication_slot(slot) FROM relay.stream")
+    cli(*move, url=url)
+    assert not one(db, "SELECT backfill_done FROM relay.captures")

@@ -1,5 +1,6 @@
 """Beginning and ending captures, with the slot that those from the log share."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -79,7 +80,8 @@ def _change(caller: Direct, database: Database, table: str, queue: str | None, c
 
     def read_and_change() -> T:
         if is_from_log:
-            read_to_the_end(database, _LONGEST_STOP)
+            deadline = time.monotonic() + _LONGEST_STOP
+            read_to_the_end(database, lambda: time.monotonic() > deadline)
         return change()
 
     def attempt() -> T:

@@ -54,7 +54,7 @@ class Catalog:
     def _changes_of(self, capture: Capture, batch: Batch) -> Iterator[list[Change]]:
         if any(table == capture.table and each.commit_lsn >= capture.since for table, each in batch.truncated):
             self.gaps[capture.number] = _TRUNCATED
-        yield from (of_backfill(capture, note) for note in batch.backfilled if note.capture == capture.number)
+        yield from (of_backfill(capture, note) for note in batch.notes if note.capture == capture.number)
         for relation, logged in batch.rows.items():
             if relation.oid != capture.table or logged[-1][1].commit_lsn < capture.since:
                 continue

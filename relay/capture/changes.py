@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, Final
 
 from relay.capture import pgoutput
-from relay.capture.decoder import Backfilled, Logged
+from relay.capture.decoder import Logged, Note
 from relay.capture.layout import find_places
 from relay.capture.pgoutput import UNCHANGED, Relation, Transaction, Values
 from relay.capture.rendering import NULL, Renderer, in_key_order, renderer, strings, with_nulls
@@ -51,7 +51,7 @@ class Stamp:
         return self.id_pattern % (transaction[0] & _LOW_BITS, number)
 
 
-def of_backfill(capture: Capture, note: Backfilled) -> list[Change]:
+def of_backfill(capture: Capture, note: Note) -> list[Change]:
     stamp, lines = Stamp(capture), [line.partition(b"\t") for line in note.lines]
     keys = json.loads(b"[%b]" % b",".join(map(itemgetter(0), lines)))
     return [

@@ -33,7 +33,7 @@ _NOTE_WIDTH = 3
 Logged = tuple[int, Transaction, bytes]  # a row's higher number, its transaction and its message
 
 
-class Backfilled(NamedTuple):
+class Note(NamedTuple):
     """Rows of a backfill, each a line: the key, a tab, and the payload or else the problem, all as JSON."""
 
     capture: int
@@ -44,7 +44,7 @@ class Backfilled(NamedTuple):
 
 class Batch(NamedTuple):
     rows: dict[Relation, list[Logged]]
-    backfilled: list[Backfilled]
+    notes: list[Note]
     truncated: list[tuple[int, Transaction]]
     position: Position  # once it is handled
 
@@ -71,12 +71,9 @@ class Decoder:
         self._transaction: Transaction | None = None
         self._relations: dict[bytes, Relation] = {}
         self._rows: dict[bytes, list[Logged]] = {}  # has an entry for each table but the relay's own
-        self._backfilled: list[Backfilled] = []
+        self._notes: list[Note] = []
         self._truncated: list[tuple[int, Transaction]] = []
-
-    @property
-    def types(self) -> set[int]:
-        return {column.type for relation in self._relations.values() for column in relation.columns}
+        self.types: set[int] = set()  # of every column that it has met
 
     def decode(self, messages: Iterable[bytes]) -> list[Batch | Look]:
         events: list[Batch | Look] = []
@@ -98,44 +95,40 @@ class Decoder:
                     self._number = number = self._number + NUMBERS_FOR_A_ROW
                     if number > self._handled:
                         rows[table].append((number, transaction, message))
-                elif look := self._decode_other(message, transaction, events):
-                    events.append(look)
+                else:
+                    events += self._decode_other(message, transaction)
         return [*events, self._take_batch()]
 
-    def _decode_other(self, message: bytes, transaction: Transaction, events: list[Batch | Look]) -> Look | None:
+    def _decode_other(self, message: bytes, transaction: Transaction) -> Iterator[Batch | Look]:
         kind, table = message[KIND], message[TABLE]
         if kind == RELATION:
-            events.append(self._take_batch())
+            yield self._take_batch()
             relation = self._relations[table] = pgoutput.relation(message)
             if relation.schema != _OWN_SCHEMA:
                 self._rows[table] = []
-                return Look(transaction.xid, have_captures_changed=False)
+                self.types.update(column.type for column in relation.columns)
+                yield Look(transaction.xid, have_captures_changed=False)
         elif kind == TRUNCATE:
             self._truncated += [(oid, transaction) for oid in pgoutput.truncated(message)]
-        elif kind in (INSERT, UPDATE, DELETE) and self._is_news(message, transaction):
-            events.append(self._take_batch())
-            return Look(transaction.xid, have_captures_changed=True)
-        return None
+        elif kind in (INSERT, UPDATE, DELETE):  # of one of the relay's own tables
+            is_note = self._relations[table].name == _NOTES
+            if is_note and kind != INSERT:
+                return
+            _, capture, text = (pgoutput.images(message, _NOTE_WIDTH)[1] or []) if is_note else (None, None, None)
+            if capture and text:
+                self._add_note(Note(int(capture), self._number + 1, transaction, text.split(b"\n")))
+            else:
+                yield from (self._take_batch(), Look(transaction.xid, have_captures_changed=True))
 
-    def _is_news(self, message: bytes, transaction: Transaction) -> bool:
-        """For a change of one of the relay's own tables. A backfill's note is taken in instead."""
-        if self._relations[message[TABLE]].name != _NOTES:
-            return True
-        if message[KIND] != INSERT:
-            return False
-        _, capture, text = pgoutput.images(message, _NOTE_WIDTH)[1] or []
-        if capture is None or text is None:
-            return True
-        lines, first = text.split(b"\n"), self._number + 1
-        self._number += len(lines)
+    def _add_note(self, note: Note) -> None:
+        self._number += len(note.lines)
         if self._number > self._handled:  # a position never falls within a note
-            self._backfilled.append(Backfilled(int(capture), first, transaction, lines))
-        return False
+            self._notes.append(note)
 
     def _take_batch(self) -> Batch:
         rows = {self._relations[table]: logged for table, logged in self._rows.items() if logged}
         self._rows.update((table, []) for table, logged in list(self._rows.items()) if logged)
         self._handled = max(self._handled, self._number)
-        batch = Batch(rows, self._backfilled, self._truncated, Position(self._lsn, self._counted, self._handled))
-        self._backfilled, self._truncated = [], []
+        batch = Batch(rows, self._notes, self._truncated, Position(self._lsn, self._counted, self._handled))
+        self._notes, self._truncated = [], []
         return batch

@@ -97,17 +97,17 @@ class Duty:
             self._claim_at = time.monotonic() + _STAND_BACK_FOR
 
 
-def read_to_the_end(database: Database, patience: float | None = None) -> None:
+def read_to_the_end(database: Database, should_give_up: Callable[[], bool] = lambda: False) -> None:
     """Until all that has been committed is in Kafka or in the outbox, or the slot is lost. While no relay reads the
-    log, this does. It raises TimeoutError if that takes longer than `patience`."""
-    me, began = uuid4(), time.monotonic()
+    log, this does. It raises TimeoutError once it should give up."""
+    me = uuid4()
     with closing(Session(database)) as session:
         if (slot := streaming.slot(session)) is None or slot["loss"]:
             return
         mark = streaming.mark_log(session)
 
         def is_read() -> bool:
-            if patience is not None and time.monotonic() > began + patience:
+            if should_give_up():
                 raise TimeoutError
             return streaming.has_read(session, mark) is not False
 

@@ -64,6 +64,7 @@ class Reader:
         with ExitStack() as stack:
             stack.callback(self._release)
             stack.enter_context(closing(self._stream)).start()
+            self._look(None)
             on_started()
             while not is_done():
                 self._step()
@@ -112,7 +113,7 @@ class Reader:
         session, straight = self._session, self._straight
         while self._catalog.gaps:
             streaming.note_gap(session, *self._catalog.gaps.popitem())
-        spilled = [_spilled(queue, change) for queue, changes in left.items() for change in changes]
+        spilled = [_spilled(change) for changes in left.values() for change in changes]
         published, pending = (straight.published, straight.pending) if straight else ({}, set())
         if not streaming.advance(session, self._me, self._position, spilled, published, pending):
             raise TurnOverError
@@ -170,11 +171,12 @@ class Reader:
     def _release(self) -> None:
         if self._straight:
             self._straight.close()
+            time.sleep(self.unanswered_for)  # or the next reader's records could reach a broker that throttles first
         with suppress(*DATABASE_ERRORS), closing(self._session):
             streaming.release(self._session, self._me, self.transactional_ids)
 
 
-def _spilled(queue: str, change: Change) -> Spilled:
+def _spilled(change: Change) -> Spilled:
     number, key, value, op, commit, stamp, problem = change
     id, version = stamp.id(commit, number).decode(), stamp.first_version + number
-    return Spilled(stamp.capture, queue, op, key.decode(), version, problem, id, commit.committed_at, value)
+    return Spilled(stamp.capture, op, key.decode(), version, problem, id, commit.committed_at, value)

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 
 import psycopg
@@ -23,13 +24,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for panel, commands in {
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Run": (run.migrate, check.check, run.run, receivers.worker),
     "Send from your own tables": (capture.capture, capture.uncapture, capture.backfill, adopt.adopt),
     "See": (status.status, messages.list_, messages.show, web.web),
     "Fix": (actions.retry, actions.discard, actions.move, actions.replay, actions.purge, actions.pause, actions.resume),
     "Fix a worker or an inbox": (receivers.take_back, receivers.skip, receivers.forget),
-}.items():
+}
+for panel, commands in _PANELS.items():
     for command in commands:
         app.command(command.__name__.rstrip("_").replace("_", "-"), rich_help_panel=panel)(command)
 

@@ -174,7 +174,8 @@ class Service:
             while self._is_once and not schedules.tick(session):  # until no tick is due
                 pass
             if self._is_once:
-                read_to_the_end(self._config.database)
+                with suppress(TimeoutError):
+                    read_to_the_end(self._config.database, self._stopping.is_set)
             once = Once(pipeline, session, self._patience) if self._is_once else None
             while not self._stopping.is_set():
                 self._stepped_at = time.monotonic()
@@ -208,7 +209,7 @@ class Service:
     def _leave(self, me: UUID, pipeline: Pipeline, heartbeat: Heartbeat) -> None:
         """If the database is away, the lease runs out instead, and the next relay archives."""
         with suppress(*DATABASE_ERRORS), closing(Session(self._config.database)) as session:
-            if seconds := pipeline.unanswered_for:
+            if seconds := max(pipeline.unanswered_for, self._duty.unanswered_for):
                 # Whoever took the lanes now would publish newer messages before the broker reads those.
                 logs.event("lanes.kept", logging.WARNING, seconds=math.ceil(seconds))
                 heartbeat.renew_for(session, timedelta(seconds=seconds) + self._config.lease)

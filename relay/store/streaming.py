@@ -48,7 +48,6 @@ class Spilled(NamedTuple):
     """A change for the outbox."""
 
     capture: int
-    queue: str
     op: str
     key: str
     version: int

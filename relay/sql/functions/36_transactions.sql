@@ -104,7 +104,7 @@ BEGIN
     IF (last = coalesce(token, last)) IS NOT TRUE THEN
         RETURN false;
     END IF;
-    PERFORM CASE WHEN p.is_of_log THEN relay.note_committed_changes(p.queues, p.seqs, p.counts)
+    PERFORM CASE WHEN p.is_of_log THEN relay.note_committed_changes(p.queues, p.seqs)
                  ELSE relay.write_receipts(p.queues, p.seqs, p.counts, p.keep_seconds) END
     FROM relay.pending_receipts p WHERE p.transactional_id = id AND (p.token < last OR is_committed);
     DELETE FROM relay.pending_receipts p WHERE p.transactional_id = id;

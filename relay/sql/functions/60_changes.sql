@@ -69,19 +69,30 @@ CREATE OR REPLACE FUNCTION relay.first_version(era integer) RETURNS bigint LANGU
 RETURN era * 100000000000000;
 
 -- Why a change cannot be a message, if it cannot.
-CREATE OR REPLACE FUNCTION relay.change_problem(key text, payload json, headers jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION relay.change_problem(key text, payload text, headers jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    size bigint := octet_length(key) + coalesce(octet_length(payload::text), 0) + octet_length(headers::text);
+    size bigint := octet_length(key) + coalesce(octet_length(payload), 0) + octet_length(headers::text);
     size_limit integer := (SELECT max_message_bytes FROM relay.settings);
+    too_deep CONSTANT text := 'it is nested over 1,000 levels deep';
 BEGIN
-    RETURN CASE WHEN octet_length(key) > 1024 THEN format('its key is %s bytes, over the limit of 1024', octet_length(key))
-                WHEN size > size_limit THEN format('it is %s bytes, over the limit of %s', size, size_limit) END;
+    IF octet_length(key) > 1024 THEN
+        RETURN format('its key is %s bytes, over the limit of 1024', octet_length(key));
+    ELSIF size > size_limit THEN
+        RETURN format('it is %s bytes, over the limit of %s', size, size_limit);
+    ELSIF size - octet_length(replace(replace(payload, '[', ''), '{', '')) > 2000 THEN
+        BEGIN
+            RETURN CASE WHEN payload::jsonb @? 'strict $.**{1001}' THEN too_deep END;
+        EXCEPTION WHEN program_limit_exceeded THEN
+            RETURN too_deep;
+        END;
+    END IF;
+    RETURN NULL;
 END $$;
 
 -- A change that cannot be a message must not fail the application's write. It is noted for status instead, until the
 -- row's next change. Plan: the primary key.
 CREATE OR REPLACE FUNCTION relay.send_change(
-    capture integer, queue text, op text, key text, payload json, version bigint, problem text,
+    capture integer, queue text, op text, key text, payload text, version bigint, problem text,
     id uuid DEFAULT gen_random_uuid(), created_at timestamptz DEFAULT clock_timestamp()
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
@@ -89,7 +100,7 @@ DECLARE
     headers jsonb := jsonb_build_object('op', op, 'version', version::text);
 BEGIN
     -- Until some row has been unsent, a look at this sequence saves a query.
-    IF problem IS NOT NULL OR octet_length(key) > 1024 OR octet_length(payload::text) > 990000
+    IF problem IS NOT NULL OR octet_length(key) > 1024 OR octet_length(payload) > 10000
        OR pg_sequence_last_value('relay.unsent_number_seq') IS NOT NULL
     THEN
         DELETE FROM relay.unsent u WHERE u.capture = capture AND u.digest = hashtextextended(key, 0);
@@ -103,6 +114,6 @@ BEGIN
         END IF;
     END IF;
     INSERT INTO relay.outbox (queue, key, payload, tombstone, headers, id, created_at)
-    VALUES (queue, key, payload, payload IS NULL, headers, id, created_at);
+    VALUES (queue, key, payload::json, payload IS NULL, headers, id, created_at);
     RETURN true;
 END $$;

@@ -67,16 +67,16 @@ BEGIN
         -- The version is taken while the row is locked, so it rises for its key. A time would not.
         format(CASE WHEN c.envelope THEN $sends$
             IF old_key = new_key THEN
-                is_sent := relay.send_change(%2$s, %3$L, 'update', new_key, relay.envelope('update', old_row, new_row)::json,
+                is_sent := relay.send_change(%2$s, %3$L, 'update', new_key, relay.envelope('update', old_row, new_row)::text,
                                              %4$s + nextval('relay.seq'), coalesce(new_problem, old_problem));
                 RETURN NULL;
             END IF;
             IF old_key IS NOT NULL THEN
-                is_sent := relay.send_change(%2$s, %3$L, 'delete', old_key, relay.envelope('delete', old_row, NULL)::json,
+                is_sent := relay.send_change(%2$s, %3$L, 'delete', old_key, relay.envelope('delete', old_row, NULL)::text,
                                              %4$s + nextval('relay.seq'), old_problem);
             END IF;
             IF new_key IS NOT NULL THEN
-                is_sent := relay.send_change(%2$s, %3$L, 'insert', new_key, relay.envelope('insert', NULL, new_row)::json,
+                is_sent := relay.send_change(%2$s, %3$L, 'insert', new_key, relay.envelope('insert', NULL, new_row)::text,
                                              %4$s + nextval('relay.seq'), new_problem);
             END IF; $sends$
         ELSE $sends$
@@ -100,7 +100,7 @@ BEGIN
             END IF;
             IF new_key IS NOT NULL AND is_overtaken IS NOT TRUE THEN
                 is_sent := relay.send_change(%2$s, %3$L, CASE WHEN old_key = new_key THEN 'update' ELSE 'insert' END, new_key,
-                                             new_row::json, %4$s + nextval('relay.seq'), new_problem);
+                                             new_row::text, %4$s + nextval('relay.seq'), new_problem);
             END IF; $sends$
         END, prefix, c.number, c.queue, relay.first_version(c.era)));
 END $function$;

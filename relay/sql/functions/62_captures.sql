@@ -38,8 +38,6 @@ END $$;
 
 -- Why a capture's stream may not equal its table, if it may not. It reads only the catalog.
 CREATE OR REPLACE FUNCTION relay.capture_misfit(c relay.captures) RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    parts regclass[] := ARRAY(SELECT relay.tables_of(c.source));
 BEGIN
     RETURN CASE
         WHEN NOT EXISTS (SELECT FROM pg_class WHERE oid = c.source) THEN 'the table has been dropped'
@@ -51,13 +49,20 @@ BEGIN
              AND c.key_size IS NOT NULL THEN 'its primary key has changed'
         WHEN relay.has_deferrable_key(c.source) THEN 'its primary key is DEFERRABLE'
         WHEN relay.has_children(c.source) THEN 'another table inherits from it, and that one''s rows are not sent'
-        WHEN NOT (parts @> c.parts AND parts <@ c.parts) THEN 'its partitions changed'
         WHEN c.via = 'log' THEN relay.log_misfit(c)
-        WHEN EXISTS (SELECT FROM unnest(parts) part WHERE 2 <> (
+        WHEN EXISTS (SELECT FROM relay.tables_of(c.source) part WHERE part = ANY (c.parts) AND 2 <> (
             SELECT count(*) FROM pg_trigger WHERE tgrelid = part AND tgenabled IN ('O', 'A')
               AND tgfoid IN (to_regproc(format('relay.capture_%s_send', c.number)), 'relay.refuse_truncate'::regproc)))
             THEN 'a trigger of the capture is gone or disabled'
     END;
+END $$;
+
+CREATE OR REPLACE FUNCTION relay.has_other_parts(c relay.captures) RETURNS boolean LANGUAGE sql STABLE
+RETURN (SELECT NOT (parts @> c.parts AND parts <@ c.parts) FROM (SELECT ARRAY(SELECT relay.tables_of(c.source))) now (parts));
+
+CREATE OR REPLACE FUNCTION relay.has_lost_its_slot(c relay.captures) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN c.via = 'log' AND (c.since IS NULL OR relay.slot_loss() IS NOT NULL);
 END $$;
 
 -- Whether the table is captured just so already, and all is well.
@@ -68,7 +73,7 @@ BEGIN
     RETURN EXISTS (
         SELECT FROM relay.captures c
         WHERE (c.source, c.queue, c.envelope, c.via) = (source, queue, envelope, via) AND c.columns @> columns AND c.columns <@ columns
-          AND c.key_size IS NOT NULL AND relay.capture_misfit(c) IS NULL AND (via <> 'log' OR relay.slot_loss() IS NULL));
+          AND c.key_size IS NOT NULL AND relay.capture_misfit(c) IS NULL AND NOT (relay.has_other_parts(c) OR relay.has_lost_its_slot(c)));
 END $$;
 
 -- TRUNCATE sends nothing, so a trigger refuses it. The log at least shows it, unless it is of a partition.
@@ -86,11 +91,11 @@ BEGIN
     END LOOP;
 END $$;
 
--- Waits for the table's writers, and keeps them out until the transaction ends.
+-- Waits for the table's writers and backfills, and keeps them out until the transaction ends.
 CREATE OR REPLACE FUNCTION relay.stop_writers(source regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT FROM pg_class WHERE oid = source) THEN
-        EXECUTE format('LOCK TABLE %s IN SHARE ROW EXCLUSIVE MODE', source);
+        EXECUTE format('LOCK TABLE %s IN EXCLUSIVE MODE', source);
     END IF;
 END $$;
 
@@ -116,7 +121,7 @@ BEGIN
     columns := ARRAY(SELECT name FROM unnest(columns) WITH ORDINALITY n (name, place) GROUP BY name ORDER BY min(place));
     SELECT * INTO old FROM relay.captures c WHERE (c.source, c.queue) = (source, queue) FOR UPDATE;
     is_continued := FOUND AND old.columns @> columns AND old.columns <@ columns AND old.envelope = envelope
-                    AND coalesce(relay.capture_misfit(old), 'its partitions changed') = 'its partitions changed';
+                    AND relay.capture_misfit(old) IS NULL AND NOT relay.has_lost_its_slot(old);
     INSERT INTO relay.captures (source, queue, columns, envelope, via, era, key_size, parts, tag)
     SELECT source, '', columns, envelope, via, 0, count(*), ARRAY(SELECT relay.tables_of(source)), gen_random_uuid()
     FROM relay.primary_key(source) RETURNING * INTO new;
@@ -181,7 +186,7 @@ DECLARE
     is_as_named boolean := (
         SELECT bool_and(strpos(body, translate(format('%L, t.%1$I,', name), ')', ',')) > 0) FROM unnest(c.columns) name);
 BEGIN
-    IF is_as_named AND relay.capture_misfit(c) IS NULL THEN
+    IF is_as_named AND relay.capture_misfit(c) IS NULL AND NOT relay.has_other_parts(c) THEN
         PERFORM relay.begin_capture(c.source, c.queue, c.columns, false, 'trigger');
         RETURN true;
     END IF;
@@ -206,11 +211,13 @@ CREATE OR REPLACE FUNCTION relay.capture_problems() RETURNS SETOF jsonb LANGUAGE
 BEGIN
     RETURN QUERY
     SELECT jsonb_build_object('table', c.source::text, 'to', c.queue, 'via', c.via, 'envelope', c.envelope, 'columns', ARRAY(
-        SELECT name_now FROM relay.bound_columns(c) WHERE NOT is_key AND name_now IS NOT NULL)) || problem
+        -- A restore loses the slot and renumbers the columns, so then these may be others.
+        SELECT name_now FROM relay.bound_columns(c) WHERE NOT (is_key OR name_now IS NULL OR relay.has_lost_its_slot(c)))) || problem
     FROM relay.captures c, LATERAL (
         SELECT jsonb_build_object('kind', 'capture_outdated', 'error', misfit,
                                   'is_dropped', NOT EXISTS (SELECT FROM pg_class WHERE oid = c.source))
-        FROM relay.capture_misfit(c) misfit WHERE misfit IS NOT NULL
+        FROM coalesce(relay.capture_misfit(c), CASE WHEN relay.has_other_parts(c) THEN 'its partitions changed' END) misfit
+        WHERE misfit IS NOT NULL
         UNION ALL
         (SELECT jsonb_build_object('kind', 'row_unsent', 'key', u.key, 'error', u.problem, 'count', count(*) OVER ())
          FROM relay.unsent u WHERE u.capture = c.number ORDER BY u.number LIMIT 5)

@@ -11,7 +11,7 @@ DECLARE
     sent bigint;
 BEGIN
     IF c.via = 'trigger' THEN
-        EXECUTE format('SELECT count(relay.send_change(%s, %L, ''backfill'', key, %s::json, %s + nextval(''relay.seq''), problem)) '
+        EXECUTE format('SELECT count(relay.send_change(%s, %L, ''backfill'', key, %s::text, %s + nextval(''relay.seq''), problem)) '
                        'FROM (%s) r', c.number, c.queue, payload, relay.first_version(c.era), query)
         INTO sent USING low, high;
         RETURN sent;
@@ -48,7 +48,7 @@ DECLARE
 BEGIN
     EXECUTE format('LOCK TABLE %s IN ROW SHARE MODE', table_only);  -- so that no column is renamed from here on
     expressions := relay.row_expressions(c, 't.%2$I');
-    IF expressions.key IS NULL OR c.via = 'log' AND (c.since IS NULL OR relay.slot_loss() IS NOT NULL) THEN
+    IF expressions.key IS NULL OR relay.has_lost_its_slot(c) THEN
         PERFORM relay.refuse(format('the capture of %s has stopped', c.source), '`relay status` says why, and how to mend it.');
     END IF;
     SELECT string_agg(format('t.%I', name), ', '), string_agg(format('t.%I::text', name), ', '),

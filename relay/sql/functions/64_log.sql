@@ -31,7 +31,7 @@ BEGIN
 END $$;
 
 -- Why the table's updates and deletes would fail under REPLICA IDENTITY FULL, if they would.
-CREATE OR REPLACE FUNCTION relay.full_identity_obstacle(source regclass) RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION relay.full_identity_obstacle(source regclass, leaving_out name DEFAULT '') RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     parts oid[] := ARRAY(SELECT relay.tables_of(source));
     generated "char"[] := ARRAY(SELECT attgenerated FROM pg_attribute WHERE attrelid = ANY (parts) AND NOT attisdropped);
@@ -43,7 +43,7 @@ BEGIN
          WHERE r.prrelid = ANY (parts) AND to_jsonb(r) -> 'prattrs' <> 'null' AND (p.pubupdate OR p.pubdelete) LIMIT 1),
         (SELECT format('the publication %I leaves out its generated columns', p.pubname)
          FROM pg_publication p JOIN pg_publication_tables t USING (pubname)
-         WHERE 's' = ANY (generated) AND to_jsonb(p) ->> 'pubgencols' = 'n' AND (p.pubupdate OR p.pubdelete)
+         WHERE 's' = ANY (generated) AND to_jsonb(p) ->> 'pubgencols' = 'n' AND (p.pubupdate OR p.pubdelete) AND p.pubname <> leaving_out
            AND (t.schemaname, t.tablename) IN (
                SELECT n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = ANY (parts))
          LIMIT 1));
@@ -65,7 +65,7 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.check_log_capture(source regclass, columns text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     by_trigger CONSTANT text := 'Capture it by trigger.';
-    obstacle text := relay.full_identity_obstacle(source);
+    obstacle text := relay.full_identity_obstacle(source, 'outbox_relay');  -- which is made anew if it is to blame
     unreadable text := (
         SELECT string_agg(format('%I', attname), ', ') FROM pg_attribute
         WHERE attrelid = source AND attname = ANY (columns || ARRAY(SELECT name FROM relay.primary_key(source)))
@@ -100,6 +100,7 @@ BEGIN
         WHEN NOT relay.is_published(c.source) THEN 'it is no longer in the publication outbox_relay'
         WHEN ARRAY(SELECT type FROM relay.bound_columns(c)) <> c.types THEN 'a captured column has been given another type'
         WHEN EXISTS (SELECT FROM pg_class WHERE oid = ANY (c.parts) AND relreplident <> 'f') THEN 'its replica identity is no longer FULL'
+        WHEN EXISTS (SELECT FROM pg_class WHERE oid = ANY (c.parts) AND relpersistence <> 'p') THEN 'a partition is unlogged'
         ELSE 'its updates fail under REPLICA IDENTITY FULL: ' || relay.full_identity_obstacle(c.source)
     END;
 END $$;
@@ -127,7 +128,8 @@ BEGIN
         WHEN slot.name IS NULL THEN 'it has been dropped, or was left behind by a failover or a restore'
         WHEN slot.is_lost THEN 'PostgreSQL has removed the WAL that it needed, as max_slot_wal_keep_size lets it'
         WHEN slot.confirmed > s.lsn AND NOT slot.is_active THEN 'something else has read from it'
-        WHEN NOT EXISTS (SELECT FROM pg_publication WHERE pubname = 'outbox_relay' AND pubinsert AND pubupdate AND pubdelete)
+        WHEN NOT EXISTS (SELECT FROM pg_publication p WHERE pubname = 'outbox_relay' AND pubinsert AND pubupdate AND pubdelete
+                         AND pubtruncate AND pubviaroot AND to_jsonb(p) ->> 'pubgencols' IS DISTINCT FROM 'n')
             THEN 'the publication outbox_relay has been dropped or changed'
     END;
 END $$;

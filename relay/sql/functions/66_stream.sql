@@ -18,7 +18,13 @@ DECLARE
     last uuid;
 BEGIN
     SELECT reader INTO last FROM relay.stream WHERE lsn IS NOT NULL;
-    IF FOUND AND (last = me OR NOT relay.is_member(last)) AND relay.slot_loss() IS NULL THEN
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    -- With no relay left, no heartbeat removes one that has died.
+    DELETE FROM relay.relays WHERE id = (
+        SELECT id FROM relay.relays WHERE id = last AND id <> me AND expires_at < clock_timestamp() FOR UPDATE SKIP LOCKED);
+    IF (last = me OR NOT relay.is_member(last)) AND relay.slot_loss() IS NULL THEN
         RETURN QUERY
         UPDATE relay.stream SET reader = me, server_started_at = pg_postmaster_start_time()
         WHERE only_row = (SELECT only_row FROM relay.stream WHERE reader IS NOT DISTINCT FROM last AND lsn IS NOT NULL FOR UPDATE SKIP LOCKED)
@@ -61,7 +67,8 @@ BEGIN
             'layout', c.layout, 'layout_now', relay.layout(c.source), 'is_off_limits', relay.is_off_limits(c.queue)) ORDER BY c.number), '[]')
          FROM relay.captures c WHERE c.since IS NOT NULL),
         (SELECT coalesce(jsonb_object_agg(type, relay.describe_type(type)), '{}') FROM unnest(types) type)
-    WHERE relay.is_reader(me);
+    -- A stream begins where the slot stands, without a word, if that is further on than was asked for.
+    WHERE relay.is_reader(me) AND NOT EXISTS (SELECT FROM relay.stream s, relay.own_slot() o WHERE o.confirmed > s.lsn);
 END $$;
 
 -- False if a backfill has the row locked.
@@ -113,7 +120,7 @@ CREATE OR REPLACE FUNCTION relay.change_number(id uuid) RETURNS bigint LANGUAGE 
 RETURN ('x' || right(id::text, 12))::bit(48)::bigint;
 
 -- Records the position, and with it puts into the outbox the changes that did not go straight to Kafka. `changes` has an
--- array for each: capture, queue, op, key, version, problem, id, seconds since 1970. `payloads` has a line for each, empty
+-- array for each: capture, op, key, version, problem, id, seconds since 1970. `payloads` has a line for each, empty
 -- for a tombstone. The reader's pending receipts with these ids and tokens are behind the position. False if its turn is over.
 CREATE OR REPLACE FUNCTION relay.advance_stream(
     me uuid, lsn numeric, counted bigint, handled bigint, changes jsonb, payloads text, published jsonb, ids text[], tokens bigint[]
@@ -121,16 +128,19 @@ CREATE OR REPLACE FUNCTION relay.advance_stream(
 #variable_conflict use_variable
 DECLARE
     committed jsonb;
+    queues jsonb;
 BEGIN
     IF NOT relay.begin_as_reader(me) THEN
         RETURN false;
     END IF;
     PERFORM relay.count_changes(key, value::integer) FROM jsonb_each_text(published);
     committed := (SELECT jsonb_object_agg(queue, numbers) FROM relay.committed_changes);
-    PERFORM relay.send_change((c -> 0)::integer, c ->> 1, c ->> 2, c ->> 3, nullif(payload, '')::json, (c -> 4)::bigint, c ->> 5,
-                              (c ->> 6)::uuid, to_timestamp((c -> 7)::float8))
-    FROM (SELECT jsonb_array_elements(changes) AS c, string_to_table(payloads, E'\n') AS payload) given
-    WHERE ((committed ->> (c ->> 1))::int8multirange @> relay.change_number((c ->> 6)::uuid)) IS NOT TRUE;
+    queues := (SELECT jsonb_object_agg(number, queue) FROM relay.captures WHERE via = 'log');
+    PERFORM relay.send_change((c -> 0)::integer, queue, c ->> 1, c ->> 2, nullif(payload, ''), (c -> 3)::bigint, c ->> 4,
+                              (c ->> 5)::uuid, to_timestamp((c -> 6)::float8))
+    FROM (SELECT *, queues ->> (c ->> 0) AS queue
+          FROM (SELECT jsonb_array_elements(changes) AS c, string_to_table(payloads, E'\n') AS payload) zipped) given
+    WHERE queue IS NOT NULL AND ((committed ->> queue)::int8multirange @> relay.change_number((c ->> 5)::uuid)) IS NOT TRUE;
     DELETE FROM relay.committed_changes WHERE upper(numbers) - 1 <= handled;
     FOR i IN 1 .. cardinality(ids) LOOP
         DELETE FROM relay.pending_receipts p WHERE p.transactional_id = ids[i] AND p.token = tokens[i];
@@ -142,17 +152,23 @@ END $$;
 -- A reader that has gone did commit these changes to Kafka. The next one reads them again, and puts them into the outbox,
 -- where they wait while the transaction is in doubt. So those that are there are taken out, and the rest are kept out.
 -- Plan: the primary key; they are the queue's first rows.
-CREATE OR REPLACE FUNCTION relay.note_committed_changes(queues text[], numbers int8multirange[], counts integer[]) RETURNS void
+CREATE OR REPLACE FUNCTION relay.note_committed_changes(queues text[], numbers int8multirange[]) RETURNS void
 LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
+DECLARE
+    waiting record;
 BEGIN
     PERFORM FROM relay.stream FOR UPDATE;
     FOR i IN 1 .. cardinality(queues) LOOP
-        DELETE FROM relay.outbox WHERE ctid = ANY (ARRAY(
-            SELECT o.ctid FROM relay.outbox o
+        FOR waiting IN
+            SELECT o.ctid, relay.change_number(o.id) AS number FROM relay.outbox o
             WHERE o.queue = queues[i] AND o.stage = 'push' AND o.id::text LIKE '________-____-8%' AND o.headers ? 'op'
-              AND numbers[i] @> relay.change_number(o.id)
-            ORDER BY o.seq LIMIT counts[i]));
+              AND o.version IS NULL
+            ORDER BY o.seq
+        LOOP
+            EXIT WHEN waiting.number >= upper(numbers[i]);
+            DELETE FROM relay.outbox WHERE ctid = waiting.ctid AND numbers[i] @> waiting.number;
+        END LOOP;
         INSERT INTO relay.committed_changes AS c
         SELECT queues[i], numbers[i] FROM relay.stream s WHERE upper(numbers[i]) - 1 > s.handled
         ON CONFLICT (queue) DO UPDATE SET numbers = c.numbers + excluded.numbers;

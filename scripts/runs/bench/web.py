@@ -25,7 +25,7 @@ _HISTORY = f"""
 INSERT INTO relay.history
 SELECT now() - (%(count)s - first) * interval '0.3 ms', now() + '1 day', first, first + 99, 100, 'orders', ARRAY(
     SELECT (n, now(), NULL, gen_random_uuid(), 0, 'k' || n %% 10000, NULL, {_PAYLOAD},
-            NULL, NULL, NULL)::relay.delivered
+            NULL, NULL, NULL, NULL)::relay.delivered
     FROM generate_series(first, first + 99) n)
 FROM generate_series(1, %(count)s, 100) first
 """
