@@ -49,5 +49,5 @@ def run(
     from relay.daemon.supervisor import Supervisor
 
     logs.configure(as_json=log_format is LogFormat.json)
-    if not Supervisor(lambda: full_config(config), once).run():
+    if not Supervisor(lambda: full_config(config), None, once).run():
         raise typer.Exit(Exit.TROUBLE)

@@ -12,6 +12,8 @@ Place = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}|\$\{")
 _QUOTING = 'A value that starts with *, { or @, or holds ": ", needs quotes: queue: "*", topic: "{queue}"'
+_QUOTING += '. So does a variable between braces: {url: "${URL}"}'
+_CONNECTION_STRING = re.compile(r"://|password\s*=")  # typed where a key belongs
 _MOST_VALUES = 100_000  # aliases can make a small file expand without end
 
 
@@ -26,7 +28,8 @@ class Document:
         """An error that names the file, the line and the key."""
         line = next((self._lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in self._lines), None)
         source = f"{self._path}, line {line}" if line else str(self._path or "configuration")
-        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")
+        shown = [part for part in place if not _CONNECTION_STRING.search(str(part))]
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in shown).removeprefix(".")
         return ConfigError(": ".join(part for part in (source, key, problem) if part) + self._invisible())
 
     def _invisible(self) -> str:
@@ -65,7 +68,8 @@ class Document:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
         if node.tag.endswith(":null") and place[-2:-1] != ("headers",):
-            return None
+            # An empty key counts as left out, but a database must not drop out unnoticed.
+            return {} if place[:1] == ("databases",) and len(place) <= 2 else None
         # Substituting after parsing keeps a # or a newline in a password from changing the structure.
         return _VARIABLE.sub(lambda match: self._variable(match, place), node.value)
 

@@ -12,7 +12,12 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from relay.errors import ConfigError
+
+UNNAMED = ""  # in place of a name, for the one `database`
+
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DECIDES_THE_TARGET = ("service", "host", "hostaddr", "port", "dbname", "user", "options")
 _PART = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*")
 
 
@@ -43,6 +48,27 @@ def template(*allowed: str) -> AfterValidator:
         return text
 
     return AfterValidator(check)
+
+
+def _fill_in(text: str, database: str) -> str:
+    """Replaces {database}, and leaves the rest a template."""
+    pieces = []
+    for literal, name, _, _ in Formatter().parse(text):
+        pieces.append(literal.replace("{", "{{").replace("}", "}}"))
+        if name is not None:
+            pieces.append(database if name == "database" else f"{{{name}}}")
+    return "".join(pieces)
+
+
+def names_the_database(text: str) -> bool:
+    return any(name == "database" for _, name, _, _ in Formatter().parse(text))
+
+
+def _database_name(name: str) -> str:
+    """Such a name is safe in a topic, a header, a label and a shell, and is no glob."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
+        raise ValueError("a name is 1 to 63 letters, digits, dots, dashes and underscores, the first a letter or digit")
+    return name
 
 
 def matches(name: str, glob: str) -> bool:
@@ -95,6 +121,12 @@ class Database(Section):
             )
         return url
 
+    @property
+    def target(self) -> tuple[str, ...]:
+        """What decides where a connection leads. The user can: some poolers route by it."""
+        given = {"port": "5432"} | conninfo_to_dict(self.url)
+        return tuple(str(given.get(key, "")) for key in _DECIDES_THE_TARGET)
+
 
 class Retry(Section):
     initial: Duration = timedelta(seconds=1)
@@ -115,8 +147,8 @@ class Delivery(StrEnum):
 
 class Route(Section):
     queue: Name
-    topic: Annotated[str, template("queue")] = "{queue}"
-    headers: dict[Name, Annotated[str, template("id", "queue", "seq", "created_at")]] = {}
+    topic: Annotated[str, template("queue", "database")] = "{queue}"
+    headers: dict[Name, Annotated[str, template("id", "queue", "seq", "created_at", "database")]] = {}
     delivery: Delivery | None = None  # by default, exactly once if the topic is compacted
     id_header: Name = "id"
     retry: Retry = Retry()
@@ -125,7 +157,7 @@ class Route(Section):
     @field_validator("topic")
     @classmethod
     def _is_legal(cls, topic: str) -> str:
-        if problem := topic_problem(topic.format(queue="queue")):
+        if problem := topic_problem(topic.format(queue="queue", database="database")):
             raise ValueError(problem)
         return topic
 
@@ -135,6 +167,10 @@ class Route(Section):
     def topic_for(self, queue: str) -> str:
         return self.topic.format(queue=queue)
 
+    def in_database(self, name: str) -> Self:
+        headers = {header: _fill_in(text, name) for header, text in self.headers.items()}
+        return self.model_copy(update={"topic": _fill_in(self.topic, name), "headers": headers})
+
     @property
     def is_glob(self) -> bool:
         return "*" in self.queue or "?" in self.queue
@@ -143,7 +179,8 @@ class Route(Section):
 class DatabaseConfig(Section):
     """All that the commands other than run and check need."""
 
-    database: Database
+    unnamed: Database | None = Field(default=None, alias="database")
+    databases: dict[Annotated[str, AfterValidator(_database_name)], Database] = Field(default={}, min_length=1)
     kafka: dict[str, str] = Field(default={}, repr=False)
     routes: list[Route] = []
     lease: Duration = timedelta(seconds=10)
@@ -155,6 +192,33 @@ class DatabaseConfig(Section):
         if not timedelta(seconds=1) <= lease <= timedelta(hours=1):
             raise ValueError("the lease must be from 1s to 1h")
         return lease
+
+    def each(self, glob: str | None = None) -> dict[str, Self]:
+        """A configuration for each database whose name matches, with {database} filled in."""
+        if not self.databases:
+            if glob is not None:
+                raise ConfigError("--database chooses among `databases`, and this configuration has one `database`")
+            return {UNNAMED: self}
+        names = [name for name in self.databases if glob is None or matches(name, glob)]
+        if not names:
+            raise ConfigError(f"--database: {glob!r} matches none of {', '.join(self.databases)}")
+        return {name: self._only(name) for name in names}
+
+    def _only(self, name: str) -> Self:
+        routes = [route.in_database(name) for route in self.routes]
+        return self.model_copy(update={"databases": {name: self.databases[name]}, "routes": routes})
+
+    @property
+    def database(self) -> Database:
+        """The only one, as in each configuration that `each` gives."""
+        if len(self.databases) > 1:
+            raise ConfigError("this works on one database at a time: choose it with --database")
+        return self.unnamed or self.databases[self.name]
+
+    @property
+    def name(self) -> str:
+        """Of that database."""
+        return next(iter(self.databases), UNNAMED)
 
     def route_for(self, queue: str) -> Route | None:
         return next((route for route in self.routes if route.matches(queue)), None)

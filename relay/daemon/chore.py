@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from relay.store.session import Session
+from relay.telemetry import logs
 
 
 class Chore:
@@ -19,7 +20,7 @@ class Chore:
         self._poked = threading.Event()
         self._stopping = threading.Event()
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread = threading.Thread(target=logs.inheriting(self._run), name=name, daemon=True)
 
     def start(self) -> None:
         self._thread.start()

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 
-from relay.config.model import Database
 from relay.daemon.chore import Chore
 from relay.delivery.archiver import Archiver
 from relay.store import housekeeping, schedules
@@ -22,13 +21,13 @@ _GAP_AFTER_ERROR = 1
 class Maintenance:
     def __init__(
         self,
-        database: Database,
+        session: Session,
         troubles: Troubles,
         is_draining: Callable[[], bool],
         survey: Callable[[Caller], float],
         wake: Callable[[], None],
     ) -> None:
-        self._session = Session(database, is_bulky=True)
+        self._session = session
         self._troubles = troubles
         self._archiver = Archiver(is_draining)
         # Each returns the seconds until it is due again.
@@ -42,11 +41,12 @@ class Maintenance:
         self.chore = Chore("maintenance", self._step, self._session, _GAP_AFTER_RECEIPTS, wake)
 
     def _step(self) -> float:
-        archive_in = self._attempt("archiving", self._archiver.step)
-        for job, step in self._timed.items():
-            if time.monotonic() >= self._due_at[job]:
-                pause = self._attempt(job, step)
-                self._due_at[job] = time.monotonic() + pause
+        with self._session.in_one_turn():
+            archive_in = self._attempt("archiving", self._archiver.step)
+            for job, step in self._timed.items():
+                if time.monotonic() >= self._due_at[job]:
+                    pause = self._attempt(job, step)
+                    self._due_at[job] = time.monotonic() + pause
         return max(0, min(archive_in, min(self._due_at.values()) - time.monotonic()))
 
     def _attempt(self, job: str, step: Callable[[Session], float]) -> float:

@@ -16,15 +16,18 @@ from uuid import UUID, uuid4
 import psycopg
 
 from relay.config.model import Config
+from relay.daemon.commons import Commons
 from relay.daemon.heartbeat import Heartbeat
 from relay.daemon.maintenance import Maintenance
 from relay.delivery.archiver import archive_all
 from relay.delivery.instruments import Instruments
 from relay.delivery.once import Once
 from relay.delivery.pipeline import Pipeline, Surroundings
+from relay.errors import SchemaError
 from relay.store import membership, schedules, schema
 from relay.store.retrying import DATABASE_ERRORS, Persistence
 from relay.store.session import Session
+from relay.store.sharing import Connections, SharedSession
 from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles
 
@@ -35,9 +38,15 @@ _GAP_BEFORE_REJOINING = 0.1
 _EXPLAINS_NO_LEASE = {Kind.database_unreachable, Kind.database_busy, Kind.database_error, Kind.schema}
 
 
+class TwinError(SchemaError):
+    """The schema is in use under another name in this process."""
+
+
 class Service:
-    def __init__(self, config: Config, instruments: Instruments, is_once: bool) -> None:
+    def __init__(self, config: Config, commons: Commons, instruments: Instruments, is_once: bool) -> None:
         self._config = config
+        self._commons = commons
+        self._connections = Connections(config.database, self._is_busy) if config.name else None
         self._instruments = instruments
         self._is_once = is_once
         self._patience = config.lease.total_seconds() + _TAKE_OVER_MARGIN
@@ -66,6 +75,9 @@ class Service:
         except DATABASE_ERRORS:
             if not self._stopping.is_set():
                 raise
+        finally:
+            if self._connections:
+                self._connections.close()
         return not self._is_once
 
     def stop(self, is_in_a_hurry: bool = True) -> None:
@@ -94,6 +106,18 @@ class Service:
         queues = list(running[0].queues.open.values()) if (running := self._running) else []
         return {queue.name: queue.lanes.usable.bit_count() for queue in queues}
 
+    def session(
+        self, persistence: Persistence | None = None, timeout: float = 15, is_bulky: bool = False, fetches: bool = False
+    ) -> Session:
+        """For any part but the heartbeat, which must wait for no other. Among many databases they take turns."""
+        if self._connections:
+            return SharedSession(self._connections, persistence, is_bulky or fetches, fetches)
+        return Session(self._config.database, persistence, timeout, is_bulky or fetches)
+
+    def _is_busy(self) -> bool:
+        running = self._running
+        return running is not None and running[0].fetcher.is_busy
+
     def _join(self, is_first: bool) -> UUID:
         config, me = self._config, uuid4()
         with closing(Session(config.database)) as session:
@@ -102,6 +126,8 @@ class Service:
                 schema.require(session)
                 routes = [route.queue for route in config.routes]
                 membership.join(session, me, f"{socket.gethostname()}:{os.getpid()}", routes, config.lease)
+                if config.name:
+                    self._refuse_a_twin(session, me)
 
             try:
                 join()
@@ -111,6 +137,18 @@ class Service:
                 self._persistence("joining", self._troubles, self._stopping)(join)
         return me
 
+    def _refuse_a_twin(self, session: Session, me: UUID) -> None:
+        """Two addresses can lead to one database. It shows when this process is among the members twice."""
+        names, name = self._commons.names, self._config.name
+        members = membership.renew(session, me, self._config.lease, reaches_kafka=True, is_able=True, troubles=[])
+        with self._commons.joining:
+            twin = next((names[each.id] for each in members if names.get(each.id, name) != name), None)
+            if twin is None:
+                names[me] = name
+                return
+        membership.leave(session, me)
+        raise TwinError(f"this is the same database as {twin}, which is served: give each database one name")
+
     @contextmanager
     def _parts(self, me: UUID) -> Iterator[tuple[Pipeline, Heartbeat, Maintenance]]:
         config, wake, ended = self._config, self._wake, threading.Event()
@@ -118,7 +156,7 @@ class Service:
         persistence = partial(self._persistence, troubles=troubles, stop=ended)
         heartbeat = Heartbeat(me, config.lease, Session(config.database), persistence("heartbeat"), wake.set)
         maintenance = Maintenance(
-            config.database,
+            self.session(is_bulky=True),
             troubles,
             lambda: pipeline.fetcher.is_draining,
             lambda caller: pipeline.survey.step(caller),
@@ -127,7 +165,9 @@ class Service:
         around = Surroundings(
             me,
             lambda: heartbeat.lease,
-            lambda part: Session(config.database, persistence(part), is_bulky=part == "fetcher"),
+            lambda part: self.session(persistence(part), fetches=part == "fetcher"),
+            self._commons.topics,
+            self._commons.room,
             troubles,
             self._instruments,
             wake,
@@ -146,6 +186,8 @@ class Service:
             pipeline.close()
             heartbeat.chore.stop()
             maintenance.chore.stop()
+            with self._commons.joining:
+                self._commons.names.pop(me, None)
             self._leave(me, pipeline, heartbeat)
 
     def _deliver(self, pipeline: Pipeline, heartbeat: Heartbeat, maintenance: Maintenance) -> dict[str, int] | None:

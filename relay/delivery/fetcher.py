@@ -9,6 +9,7 @@ from uuid import UUID
 
 from relay.delivery.pacing import Pace
 from relay.delivery.queues import MOST_QUEUES, Queues
+from relay.delivery.room import Room
 from relay.delivery.scanning import PAGE_BYTES, PAGE_ROWS, Review, Scan, Scanner
 from relay.store import membership, reading
 from relay.store.background import Background
@@ -35,6 +36,7 @@ class _Search:
 @dataclass
 class _Plan:
     mends_numbering: bool
+    page_size: float
     search: _Search | None = None
     claims: list[Claim] = field(default_factory=list)
     destinations: list[Destination] = field(default_factory=list)
@@ -58,12 +60,15 @@ class _Trip:
 
 
 class Fetcher:
-    def __init__(self, me: UUID, queues: Queues, session: Session, wake: Callable[[], None]) -> None:
+    """`room` is given if it reads one database among many."""
+
+    def __init__(self, me: UUID, queues: Queues, session: Session, wake: Callable[[], None], room: Room | None) -> None:
         self._me = me
+        self._room = room
         self._queues = queues
         self._background = Background[_Trip]("fetcher", session, wake)
         self._scanner = Scanner(queues)
-        self._pace = Pace(time.monotonic())
+        self._pace = Pace(time.monotonic(), may_rest=room is not None)
         self._has_started = False
         self._draining_until = 0.0
         self.has_searched = False  # has found the queues, and promoted all that was due in them
@@ -77,6 +82,15 @@ class Fetcher:
     @property
     def is_draining(self) -> bool:
         return time.monotonic() < self._draining_until
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pace.is_busy(time.monotonic()) or self.is_draining
+
+    @property
+    def page_size(self) -> float:
+        """As a part of a full page."""
+        return self._room.page_size(self) if self._room else 1
 
     def start(self) -> None:
         """Starts the next trip, if there is anything to go for."""
@@ -108,10 +122,12 @@ class Fetcher:
 
     def close(self) -> None:
         self._background.close()
+        if self._room:
+            self._room.note(self, is_flooded=False)
 
     def _plan(self, now: float) -> _Plan:
         queues, pace = self._queues, self._pace
-        plan, self._has_started = _Plan(mends_numbering=not self._has_started), True
+        plan, self._has_started = _Plan(mends_numbering=not self._has_started, page_size=self.page_size), True
         if pace.is_search_due(now):
             idle = queues.take_idle() if pace.begin_closing(now, len(queues)) else set()
             plan.search = _Search(queues.known(leaving_out=idle), idle, routed=list(queues.open))
@@ -123,7 +139,7 @@ class Fetcher:
         if pace.begin_sweep(now):
             for queue in queues.served():
                 queue.buffer.sweep()
-        plan.scan = scan = self._scanner.plan_scan()
+        plan.scan = scan = self._scanner.plan_scan(plan.page_size)
         if scan and scan.is_caught_up:
             pace.caught_up(now)
             if not scan.leaves_out_full:
@@ -135,7 +151,7 @@ class Fetcher:
 
     def _travel(self, plan: _Plan, session: Session) -> _Trip:
         """On the background thread."""
-        trip = _Trip(plan)
+        trip, rows, size = _Trip(plan), round(PAGE_ROWS * plan.page_size), round(PAGE_BYTES * plan.page_size)
         if plan.mends_numbering and (renumbered := reading.mend_numbering(session)) is not None:
             logs.event("sequence.mended", logging.WARNING, renumbered=renumbered)
         if plan.claims:
@@ -147,14 +163,12 @@ class Fetcher:
             trip.next_due_in = reading.promote(session, plan.search.routed)
             trip.searched_at = time.monotonic()
         if plan.review:
-            trip.reviewed = reading.review(session, plan.review.lanes, _RETRIES_AT_ONCE, PAGE_BYTES)
+            trip.reviewed = reading.review(session, plan.review.lanes, min(rows, _RETRIES_AT_ONCE), size)
             trip.cleared = reading.cleared(session, plan.review.holds) if plan.review.holds else set()
         if scan := plan.scan:
             if (early := plan.scan_not_before - time.monotonic()) > 0:
                 time.sleep(early)
-            trip.parse_scan = reading.fetch(
-                session, self._me, scan.positions, scan.horizon, PAGE_ROWS, PAGE_BYTES, plan.wait
-            )
+            trip.parse_scan = reading.fetch(session, self._me, scan.positions, scan.horizon, rows, size, plan.wait)
         trip.ended_at = time.monotonic()
         return trip
 
@@ -179,5 +193,8 @@ class Fetcher:
         saw_sends = self._scanner.absorb_scan(scan, fetched)
         self._pace.scanned(ended_at, sum(len(page.rows) for page in fetched.pages), saw_sends)
         is_cut_short = any(page.rows and page.reached < fetched.snapshot.last_seq for page in fetched.pages)
-        if is_cut_short or fetched.visited < len(scan.positions):
+        is_flooded = is_cut_short or fetched.visited < len(scan.positions)
+        if is_flooded:
             self._draining_until = ended_at + _DRAINING_FOR
+        if self._room and (is_flooded or not scan.leaves_out_full):
+            self._room.note(self, is_flooded)

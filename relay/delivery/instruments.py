@@ -3,13 +3,13 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from opentelemetry import metrics
-from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.trace import Span
 
+from relay.config.model import UNNAMED
 from relay.delivery.queues import Queue
 from relay.delivery.records import parse_headers
 from relay.delivery.rounds import Parcel
@@ -17,7 +17,7 @@ from relay.failure import Failure
 from relay.store.reading import CREATED, HEADERS, ID
 from relay.telemetry import logs, traces
 
-_MOST_QUEUES = 200  # further queues share the label "_other"
+_MOST_QUEUES, _MOST_QUEUES_AMONG_MANY = 200, 50  # a database's further queues share the label "_other"
 _BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300, 3600)
 _DELAY_SAMPLES_A_SECOND = 200
 _MOST_LINKS = 128  # the SDK's default limit for a span
@@ -26,19 +26,18 @@ _is_sampled = re.compile(rb'"traceparent": "00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f
 
 
 class Instruments:
-    def __init__(self, is_tracing: bool) -> None:
+    """Of one database. Its counts are plain integers, read at collection: the SDK takes 10 µs to record one value."""
+
+    def __init__(self, is_tracing: bool, database: str = UNNAMED) -> None:
         self._is_tracing = is_tracing
+        self._most_queues = _MOST_QUEUES_AMONG_MANY if database else _MOST_QUEUES
         self._spans: WeakKeyDictionary[Parcel, list[Span]] = WeakKeyDictionary()
         self._labels: set[str] = set()
-        self._published: Counter[str] = Counter()
-        self._failed: Counter[tuple[str, str]] = Counter()
         self._sampled_at = 0.0
-
-        # Counted in plain integers and read at collection: the SDK takes 10 µs to record one value.
-        meter = metrics.get_meter("relay")
-        meter.create_observable_counter("relay.published", [self._see_published], "{message}", "Acknowledged by Kafka")
-        meter.create_observable_counter("relay.failed", [self._see_failed], "{attempt}", "Failed publishes, by fault")
-        self._delay = meter.create_histogram(
+        self.attributes = {"database": database} if database else {}  # of each of its metrics
+        self.published: Counter[str] = Counter()
+        self.failed: Counter[tuple[str, str]] = Counter()
+        self._delay = metrics.get_meter("relay").create_histogram(
             "relay.publish_delay",
             "s",
             "From insert to Kafka's acknowledgement, sampled",
@@ -46,7 +45,7 @@ class Instruments:
         )
 
     def label(self, queue: str) -> str:
-        if len(self._labels) < _MOST_QUEUES:
+        if len(self._labels) < self._most_queues:
             self._labels.add(queue)
         return queue if queue in self._labels else "_other"
 
@@ -72,19 +71,14 @@ class Instruments:
         for queue, batch in parcel.parts:
             label = self.label(queue.name)
             if failure is None:
-                self._published[label] += len(batch.rows)
+                self.published[label] += len(batch.rows)
                 if (now := time.time()) > self._sampled_at + 1 / _DELAY_SAMPLES_A_SECOND:
                     self._sampled_at = now
-                    self._delay.record(max(0, now - batch.rows[len(batch.rows) // 2][CREATED]), {"queue": label})
+                    delay = max(0, now - batch.rows[len(batch.rows) // 2][CREATED])
+                    self._delay.record(delay, self.attributes | {"queue": label})
             elif queue in blamed:
-                self._failed[label, failure.fault] += 1
+                self.failed[label, failure.fault] += 1
                 # An outage hits every queue at once, so it is logged as one trouble.
                 about = label if failure.fault == "message" else failure.fault
                 fields = {"queue": queue.name, "id": batch.rows[0][ID].decode(), "fault": failure.fault}
                 logs.trouble("publish.failed", about, **fields, error=failure.error)
-
-    def _see_published(self, _: CallbackOptions) -> Iterable[Observation]:
-        return [Observation(count, {"queue": queue}) for queue, count in list(self._published.items())]
-
-    def _see_failed(self, _: CallbackOptions) -> Iterable[Observation]:
-        return [Observation(n, {"queue": queue, "fault": fault}) for (queue, fault), n in list(self._failed.items())]

@@ -14,6 +14,11 @@ _REVIEW_GAP = 1
 _RECENT = 5  # seconds for which a send counts as recent
 _CLAIM_GAP = 0.1
 
+# A send is seen by the scan, which then brings the next search forward. So among many databases, one that has had no
+# recent send can go longer without a search or a review.
+_GAP_AT_REST = 3
+_BUSY_FROM = 50  # messages a second
+
 # A sweep is quick unless it has to pass held or dead rows, so its own length says how often it can be afforded.
 _SWEEP_GAP_FOR_EACH_SECOND = 500
 _SHORTEST_SWEEP_GAP, _LONGEST_SWEEP_GAP = 5, 300
@@ -34,12 +39,20 @@ _SHORTEST_WAIT = 0.002  # while a queue that the scan leaves out is about to wan
 
 
 class Pace:
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, may_rest: bool = False) -> None:
+        self._may_rest = may_rest
+        self._busy_until = now
         self._sends_seen_at = self._scanned_at = self._closed_at = now
         self._search_at = self._earliest_search_at = self._review_at = self._claim_at = now
         self._sweep_at = now + _SHORTEST_SWEEP_GAP
         self._sweeping_since: float | None = None
         self._rate = 0.0  # messages a second, lately
+
+    def is_busy(self, now: float) -> bool:
+        return now < self._busy_until
+
+    def _is_at_rest(self, now: float) -> bool:
+        return self._may_rest and now > self._sends_seen_at + _RECENT
 
     # A search finds new queues, and promotes scheduled messages.
 
@@ -49,7 +62,7 @@ class Pace:
     def searched(self, now: float, queues: int, next_due_in: float | None) -> None:
         pause = queues * _PAUSE_FOR_EACH
         self._earliest_search_at = now + _SEARCH_GAP_AFTER_SENDS + pause
-        self._search_at = now + _SEARCH_GAP + pause
+        self._search_at = now + (_GAP_AT_REST if self._is_at_rest(now) else _SEARCH_GAP) + pause
         if next_due_in is not None:
             self._search_at = min(self._search_at, now + next_due_in)
 
@@ -79,6 +92,8 @@ class Pace:
     def reviewed(self, now: float, queues: int, holds: int) -> None:
         if holds:
             gap = _REVIEW_GAP_WITH_HOLDS
+        elif self._is_at_rest(now):
+            gap = _GAP_AT_REST
         else:
             gap = _REVIEW_GAP_AFTER_SENDS if now < self._sends_seen_at + _RECENT else _REVIEW_GAP
         self._review_at = now + gap + (queues + holds) * _PAUSE_FOR_EACH
@@ -100,7 +115,11 @@ class Pace:
     def scanned(self, now: float, messages: int, saw_sends: bool) -> None:
         self._rate = (_RATE_MEMORY * self._rate + messages) / (_RATE_MEMORY + now - self._scanned_at)
         self._scanned_at = now
-        if saw_sends:  # perhaps to a new queue, or scheduled for soon
+        if self._rate > _BUSY_FROM:
+            self._busy_until = now + _RECENT
+        if saw_sends or (messages and self._may_rest):  # perhaps to a new queue, or scheduled for soon
+            if self._is_at_rest(now):
+                self._review_at = min(self._review_at, now + _REVIEW_GAP_AFTER_SENDS)
             self._sends_seen_at = now
             self._search_at = min(self._search_at, self._earliest_search_at)
 

@@ -1,5 +1,6 @@
 """The main loop for one database. Fetching, publishing and recording overlap, and only this thread changes state."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from relay.delivery.instruments import Instruments
 from relay.delivery.ledger import DatabaseLedger
 from relay.delivery.queues import Queues
 from relay.delivery.recorder import Recorder
+from relay.delivery.room import Room
 from relay.delivery.rounds import Parcel, Round, hold_back, take_round
 from relay.delivery.survey import Survey
 from relay.kafka import settings
@@ -30,7 +32,8 @@ from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles, rank
 
 _WAIT_FOR_KAFKA = 0.002  # at a time, so that a page that arrives meanwhile is sorted while Kafka works
-_LONGEST_WAIT = 0.25
+_LONGEST_WAIT, _LONGEST_WAIT_AT_REST = 0.25, 1
+_REST_AFTER = 10  # seconds without a round, after which a database among many gives up its producers
 _ASSESS_GAP, _ASSESS_GAP_FOR_EACH_QUEUE = 0.2, 20e-6
 _MOST_QUEUE_TROUBLES = 100
 _FINISH_RECORDING = 2
@@ -52,6 +55,8 @@ class Surroundings:
     me: UUID
     lease: Callable[[], Lease]
     session: Callable[[str], Session]  # a new one, for the named part
+    topics: Topics
+    room: Room | None  # if the process serves many databases
     troubles: Troubles
     instruments: Instruments
     wake: threading.Event
@@ -64,18 +69,24 @@ class Pipeline:
         self._around = around
         self._term: int | None = None  # of the lease under which it sends, if it has one
         self._assess_at = 0.0
-        self._topics = Topics(kafka, wake)
+        self._sent_at = -math.inf
+        self._awaits_topics = True
+        self._topics = around.topics
         self._ledger = DatabaseLedger(around.me, around.session("transactions"), settings.id_prefix(kafka))
         shared = Shared(kafka, self._topics, self._ledger, Throttle(), self._may_send, wake)
         self._recovery = Recovery(shared)
+        plain = PlainPublisher[Parcel](kafka, self._topics, self._may_send, wake)
+        if around.room is None:
+            plain.warm_up()
         self._publishers: dict[Delivery, Publisher[Parcel]] = {
-            Delivery.at_least_once: PlainPublisher(kafka, self._topics, self._may_send, wake),
+            Delivery.at_least_once: plain,
             Delivery.exactly_once: TransactionalPublisher(shared),
         }
         self.survey = Survey(config, self._topics.settings_of)
         self.queues = Queues(config, around.me, settings.batch_limit(kafka))
-        self.fetcher = Fetcher(around.me, self.queues, around.session("fetcher"), wake)
+        self.fetcher = Fetcher(around.me, self.queues, around.session("fetcher"), wake, around.room)
         self.recorder = Recorder(around.me, around.session("recorder"), wake, around.on_receipts)
+        self._topics.listeners.add(self._on_news_of_topics)
 
     @property
     def is_lost(self) -> bool:
@@ -89,6 +100,7 @@ class Pipeline:
 
     def step(self) -> None:
         self._around.wake.clear()
+        self._awaits_topics = True
         self.fetcher.absorb()
         if self.is_lost:
             return
@@ -101,7 +113,8 @@ class Pipeline:
         self._start_fetch()  # before the round is produced, so that PostgreSQL and Python work at the same time
         self._send(taken)
         self._assess()
-        self._wait()
+        self._awaits_topics = self.queues.is_looking_up or bool(self.queues.with_waiting_rows())
+        self._wait(_LONGEST_WAIT_AT_REST if self._is_at_rest() else _LONGEST_WAIT)
 
     def finish(self, deadline: Callable[[], float]) -> None:
         """Lets what is in flight land by the deadline, and then be recorded."""
@@ -120,8 +133,18 @@ class Pipeline:
         self._term = None
         for publisher in self._publishers.values():
             publisher.close()
-        for part in (self._topics, self._ledger, self.fetcher, self.recorder):
+        for part in (self._ledger, self.fetcher, self.recorder):
             part.close()
+        self._topics.listeners.discard(self._on_news_of_topics)
+
+    def _on_news_of_topics(self) -> None:
+        """Among many databases, most news is another's."""
+        if self._awaits_topics or self._around.room is None:
+            self._around.wake.set()
+
+    def _is_at_rest(self) -> bool:
+        is_quiet = time.monotonic() > self._sent_at + _REST_AFTER and not self._awaits_topics
+        return is_quiet and self._around.room is not None
 
     def _may_send(self) -> bool:
         lease = self._around.lease()
@@ -174,6 +197,7 @@ class Pipeline:
             self._around.wake.set()
         for delivery, parcels in taken.parcels.items():
             if parcels:
+                self._sent_at = time.monotonic()
                 self._publishers[delivery].send(self._flights(parcels.values()))
 
     def _flights(self, parcels: Iterable[Parcel]) -> Iterator[Flight[Parcel]]:
@@ -186,8 +210,9 @@ class Pipeline:
         if now < self._assess_at:
             return
         self._assess_at = now + _ASSESS_GAP + len(self.queues) * _ASSESS_GAP_FOR_EACH_QUEUE
-        if not self._topics.thread.is_alive():
-            raise RuntimeError("the thread that looks up topics has died")
+        if time.monotonic() > self._sent_at + _REST_AFTER and self._around.room:
+            for publisher in self._publishers.values():
+                publisher.rest()
         self._recovery.follow(self.queues.in_doubt)
         troubles = nsmallest(_MOST_QUEUE_TROUBLES, [*queue_troubles(self.queues), *self.recorder.troubles()], key=rank)
         if self._topics.outage:
@@ -196,7 +221,7 @@ class Pipeline:
             troubles += filter(None, [self._recovery.trouble, *(each.trouble for each in self._publishers.values())])
         self._around.troubles.set("pipeline", *troubles)
 
-    def _wait(self, longest: float = _LONGEST_WAIT) -> None:
+    def _wait(self, longest: float) -> None:
         has_waited = [publisher.wait(_WAIT_FOR_KAFKA) for publisher in self._publishers.values()]
         if not any(has_waited):
             recording_in = self.recorder.seconds_until_due()

@@ -36,9 +36,9 @@ class Scanner:
         self._queues = queues
         self._late_commits = LateCommits()
 
-    def plan_scan(self) -> Scan | None:
-        """None while all that could be read would only wait in memory."""
-        pages_waiting = {queue.name: _pages_waiting(queue) for queue in self._queues.with_waiting_rows()}
+    def plan_scan(self, page_size: float = 1) -> Scan | None:
+        """None while all that could be read would only wait in memory. `page_size` is a part of a full page."""
+        pages_waiting = {queue.name: _pages_waiting(queue) / page_size for queue in self._queues.with_waiting_rows()}
         if sum(pages_waiting.values()) > _MOST_PAGES_WAITING:
             return None
         full = {name for name, pages in pages_waiting.items() if pages > _FULL_AT}

@@ -9,7 +9,8 @@ from relay.store.membership import Destination
 from relay.store.queries import Caller
 
 _QUEUES_AT_A_TIME = 200
-_WAIT_FOR_ANSWERS, _REST = 0.5, 3
+_WAIT_FOR_ANSWERS = 0.5
+_REST, _REST_AMONG_MANY = 3, 10
 
 
 class Survey:
@@ -33,7 +34,8 @@ class Survey:
         if destinations := self._destinations():
             membership.note_destinations(caller, destinations)
         self._asked = None
-        return _WAIT_FOR_ANSWERS if self._after else _REST
+        rest = _REST_AMONG_MANY if self._config.name else _REST
+        return _WAIT_FOR_ANSWERS if self._after else rest
 
     def _destinations(self) -> list[Destination]:
         found = []

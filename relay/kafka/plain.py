@@ -105,6 +105,13 @@ class PlainPublisher(Generic[T]):
         if self._tracked:
             self._abandon(TAKEN_BACK)
 
+    def warm_up(self) -> None:
+        self._producer.start()
+
+    def rest(self) -> None:
+        if self._producer.has_started and not self._tracked:
+            self._replace_producer()
+
     def close(self) -> None:
         self._producer.close()
 
@@ -113,6 +120,10 @@ class PlainPublisher(Generic[T]):
         for tracked in self._tracked:
             if not tracked.has_landed:
                 tracked.flight.failure = failure
+        self._replace_producer()
+        self.warm_up()
+
+    def _replace_producer(self) -> None:
         self._producer.close()
         self._producer = ProducerHandle(self._properties, self._throttle, self._on_news)
 

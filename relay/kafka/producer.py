@@ -50,7 +50,13 @@ class ProducerHandle:
         self._wake = threading.Event()
         self._is_closed = False
         self.last_error = ""  # of a connection; the caller clears it
-        threading.Thread(target=self._run, name="producer", daemon=True).start()
+        self.has_started = False
+
+    def start(self) -> None:
+        """Connects ahead of the first use."""
+        if not self.has_started:
+            self.has_started = True
+            threading.Thread(target=self._run, name="producer", daemon=True).start()
 
     def for_partition(self, topic: str, partition: int) -> Producer | None:
         """None until the producer knows the partition. It would set records for an unknown one aside, and move them
@@ -59,6 +65,7 @@ class ProducerHandle:
             return self._producer
         self._wanted[topic] = None
         self._wake.set()
+        self.start()
         return None
 
     def forget(self, topic: str) -> None:

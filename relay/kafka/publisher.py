@@ -73,4 +73,7 @@ class Publisher(Protocol[T]):
     def take_back(self) -> None:
         """Sends no more of any flight that has no outcome yet."""
 
+    def rest(self) -> None:
+        """Lets go of its idle clients, until the next round needs them."""
+
     def close(self) -> None: ...

@@ -31,7 +31,8 @@ class Recovery(Generic[T]):
         if not queues_in_doubt:
             self.trouble, self._doublings = None, 0
         elif self._shared.topics.cluster_id is not None and not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._run, args=(queues_in_doubt,), name="recovery", daemon=True)
+            run = logs.inheriting(self._run)
+            self._thread = threading.Thread(target=run, args=(queues_in_doubt,), name="recovery", daemon=True)
             self._thread.start()
 
     def _run(self, queues: Collection[str]) -> None:

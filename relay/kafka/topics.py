@@ -31,12 +31,14 @@ _LEAST_GAP = 0.005
 
 
 class Topics:
-    def __init__(self, properties: Mapping[str, str], on_news: Callable[[], None] = lambda: None) -> None:
+    """One serves a whole process, and any thread may use it."""
+
+    def __init__(self, properties: Mapping[str, str]) -> None:
         self._properties = properties
-        self._on_news = on_news
+        self.listeners: set[Callable[[], None]] = set()  # called when there is news
         self._client: AdminClient | None = None
         self._known: dict[str, Topic] = {}
-        self._settings = TopicSettings(properties, on_news)
+        self._settings = TopicSettings(properties, self._on_news)
         self._joined: dict[str, Topic] = {}
         self._wanted: dict[str, None] = {}
         self._wake = threading.Event()
@@ -82,6 +84,10 @@ class Topics:
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
+
+    def _on_news(self) -> None:
+        for listener in list(self.listeners):
+            listener()
 
     def _with_settings(self, name: str, known: Topic, its_settings: Settings) -> Topic:
         """The same object for as long as nothing has changed, since it is asked for in every round."""

@@ -34,6 +34,8 @@ class _Pool(Generic[T]):
 
     def dispatch(self) -> None:
         for transactor in self.transactors:
+            if self.waiting:
+                transactor.rouse()
             if self.waiting and transactor.is_idle:
                 transactor.give(self.waiting.popleft())
         if not self.waiting:
@@ -136,6 +138,11 @@ class TransactionalPublisher(Generic[T]):
         for pool in (self._healthy, self._apart):
             while pool.waiting:
                 pool.waiting.popleft().is_done = True
+
+    def rest(self) -> None:
+        for transactor in self._transactors():
+            if transactor.is_idle and not self._jobs:
+                transactor.rest()
 
     def close(self) -> None:
         self.take_back()

@@ -30,10 +30,12 @@ from relay.kafka.publisher import OVERDUE_AFTER, Pending, Place, T
 from relay.kafka.timeouts import Timeout
 from relay.kafka.topics import Topics
 from relay.kafka.transaction import TransactionalProducer, has_committed
+from relay.telemetry import logs
 
 FENCE_TIMEOUT = 2.5
 _RETRY_AFTER = 0.25
 _SERVE_EVERY = 0.5
+_LONGEST_REST = 10  # between two looks at whether it has been closed
 _TRIES_BEFORE_GUESSING = 2
 _TRIES_FOR_A_PRODUCER = 4  # after a timeout it goes on from where it was, which a slow start needs
 # Being fenced this often in a minute means that a copy of the database uses the same id.
@@ -64,6 +66,7 @@ class Transactor(Generic[T]):
         self._cluster = ""  # for which it was claimed
         self._producer: TransactionalProducer | None = None
         self._is_fenced = False  # the producer has its epoch
+        self._is_resting = False
         self._failed_fences = 0
         self._tokens = count(_LOWEST_TOKEN + secrets.randbits(_TOKEN_BITS))
         self._fenced_at: deque[float] = deque(maxlen=_FENCES_TO_MOVE)
@@ -73,7 +76,7 @@ class Transactor(Generic[T]):
         self.failure: Failure | None = None  # why it could not get ready
         self.sick_places: dict[Place, Failure] = {}  # its last transaction cannot end before they recover
         self.is_in_doubt = False
-        threading.Thread(target=self._run, name="transactor", daemon=True).start()
+        threading.Thread(target=logs.inheriting(self._run), name="transactor", daemon=True).start()
 
     @property
     def is_idle(self) -> bool:
@@ -87,6 +90,16 @@ class Transactor(Generic[T]):
         job.given_at, self.job = time.monotonic(), job
         self._wake.set()
 
+    def rest(self) -> None:
+        """It drops its producer and keeps its id."""
+        self._is_resting = True
+        self._wake.set()
+
+    def rouse(self) -> None:
+        if self._is_resting:
+            self._is_resting = False
+            self._wake.set()
+
     def close(self) -> None:
         self._closed.set()
         self._wake.set()
@@ -99,6 +112,9 @@ class Transactor(Generic[T]):
                     self._do(job)
                     self.job, job.is_done = None, True
                     self._shared.on_news()
+                elif self._is_resting:
+                    self._drop_producer()
+                    self._wake.wait(_LONGEST_REST)
                 elif self._get_ready():
                     self._wake.wait(_SERVE_EVERY)
                 else:

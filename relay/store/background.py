@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from relay.store.session import Session
+from relay.telemetry import logs
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ class Background(Generic[T]):
         return self._job is None
 
     def start(self, job: Callable[[Session], T]) -> None:
-        self._job = self._thread.submit(job, self._session)
+        self._job = self._thread.submit(logs.inheriting(job), self._session)
         self._job.add_done_callback(lambda _: self._on_done())
 
     def finished(self) -> T | None:

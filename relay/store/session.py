@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -40,7 +40,8 @@ class Session:
         self._database = database
         self._persistence = persistence
         self._timeout = timeout
-        self._is_bulky = is_bulky
+        self.is_bulky = is_bulky
+        self._has_room = False
         self._connection: Connection | None = None
         self._is_read_committed = True
         self._deadline: float | None = None
@@ -54,6 +55,10 @@ class Session:
     def call_for_many_rows(self, name: str, /, **parameters: object) -> Callable[[], list[Any]]:
         """Returns a function that makes the rows. It is for the thread that will use them, whose core then has them."""
         return self._persist(lambda connection: self._run_unattended(connection, query(name), parameters))
+
+    def in_one_turn(self) -> AbstractContextManager[object]:
+        """For several calls in a row, in case the session takes turns on a connection with others."""
+        return nullcontext()
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -77,6 +82,9 @@ class Session:
         try:
             connection = self._connection or self._open()
             self._deadline = time.monotonic() + self._timeout
+            if self.is_bulky and not self._has_room:
+                connection.execute(query("make_room"))
+                self._has_room = True
             return run(connection)
         except psycopg.Error:
             self.close()
@@ -91,8 +99,7 @@ class Session:
         self._deadline = time.monotonic() + self._timeout
         self._is_read_committed = connection.execute(query("isolation")).fetchall() == [("read committed",)]
         prepare_if_direct(connection, connection.execute(query("backend_pid")).fetchall()[0][0])
-        if self._is_bulky:
-            connection.execute(query("make_room"))
+        self._has_room = False
         return connection
 
     def _run(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> list[Any]:

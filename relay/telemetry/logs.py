@@ -4,12 +4,26 @@ import json
 import logging
 import re
 import time
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from datetime import UTC, datetime
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 logger = logging.getLogger("relay")
 
 _REPEAT_SECONDS = 30
-_repeats: dict[tuple[str, object], tuple[float, int]] = {}
+_repeats: dict[tuple[str, str, object], tuple[float, int]] = {}
+
+database = ContextVar("database", default="")  # the name of the one that this thread works for, if it has a name
+
+
+def inheriting(function: Callable[P, T]) -> Callable[P, T]:
+    """For another thread to call, whose events then name the same database as this one's."""
+    return partial(copy_context().run, function)
 
 
 def printable(text: str) -> str:
@@ -19,18 +33,20 @@ def printable(text: str) -> str:
 
 def event(name: str, level: int = logging.INFO, /, **fields: object) -> None:
     if logger.isEnabledFor(level):
+        if database.get():
+            fields = {"database": database.get(), **fields}
         words = (f"{key}={_quoted(value)}" for key, value in fields.items())
         logger.log(level, "%s", " ".join([name, *words]), extra={"event": name, "fields": fields})
 
 
 def trouble(name: str, about: object = None, level: int = logging.WARNING, /, **fields: object) -> None:
     """A warning that may recur for hours: for each subject it is written twice a minute, with a count."""
-    now = time.monotonic()
-    last, skipped = _repeats.get((name, about), (-_REPEAT_SECONDS, 0))
+    now, subject = time.monotonic(), (database.get(), name, about)
+    last, skipped = _repeats.get(subject, (-_REPEAT_SECONDS, 0))
     if now - last < _REPEAT_SECONDS:
-        _repeats[name, about] = (last, skipped + 1)
+        _repeats[subject] = (last, skipped + 1)
     else:
-        _repeats[name, about] = (now, 0)
+        _repeats[subject] = (now, 0)
         event(name, level, **fields, **({"repeats": skipped} if skipped else {}))
 
 

@@ -1,8 +1,10 @@
 """Sets up the OpenTelemetry SDK for the daemon from the standard OTEL_ variables."""
 
+import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -13,35 +15,49 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from relay.errors import ConfigError
+from relay.telemetry import logs
 
 _FINISH_WITHIN = 1.5
+_DISABLED = "OTEL_SDK_DISABLED"
 
 
 class Sdk:
+    """Telemetry never stops delivery: what cannot be set up is left out, with a warning."""
+
     def __init__(self, prometheus: bool) -> None:
         named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
-        resource = Resource.create({} if named else {"service.name": "outbox-relay"})
+        self._resource = Resource.get_empty()
         self._shutdowns: list[Callable[[], None]] = []
+        self.tracing = False
+        with _or_warn("resource"):
+            self._resource = Resource.create({} if named else {"service.name": "outbox-relay"})
+        with _or_warn("traces"):
+            self._set_up_traces()
+        with _or_warn("metrics"):
+            self._set_up_metrics(prometheus)
 
-        readers: list[MetricReader] = [PeriodicExportingMetricReader(exporter) for exporter in _exporters("metrics")]
+    def _set_up_traces(self) -> None:
+        if exporters := _exporters("traces"):
+            tracers = TracerProvider(resource=self._resource, shutdown_on_exit=False)
+            for exporter in exporters:
+                tracers.add_span_processor(BatchSpanProcessor(exporter))
+            trace.set_tracer_provider(tracers)
+            self._shutdowns.append(tracers.shutdown)
+            self.tracing = True
+
+    def _set_up_metrics(self, prometheus: bool) -> None:
+        readers: list[MetricReader] = []
+        with _or_warn("metrics"):
+            readers += [PeriodicExportingMetricReader(exporter) for exporter in _exporters("metrics")]
         if prometheus:
             from opentelemetry.exporter.prometheus import PrometheusMetricReader
 
             readers.append(PrometheusMetricReader())
         if readers:
-            meters = MeterProvider(readers, resource, shutdown_on_exit=False)
+            with _enabled():
+                meters = MeterProvider(readers, self._resource, shutdown_on_exit=False)
             metrics.set_meter_provider(meters)
             self._shutdowns.append(meters.shutdown)
-
-        span_exporters = _exporters("traces")
-        self.tracing = bool(span_exporters)
-        if self.tracing:
-            tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
-            for exporter in span_exporters:
-                tracers.add_span_processor(BatchSpanProcessor(exporter))
-            trace.set_tracer_provider(tracers)
-            self._shutdowns.insert(0, tracers.shutdown)
 
     def shutdown(self) -> None:
         """Flushes, for a bounded time."""
@@ -50,12 +66,37 @@ class Sdk:
         flushing.join(_FINISH_WITHIN)
 
 
+def _warn(signal: str, error: str) -> None:
+    logs.event("telemetry.unavailable", logging.WARNING, signal=signal, error=error)
+
+
+@contextmanager
+def _or_warn(signal: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its text can quote a variable, and some hold secrets
+        _warn(signal, f"an OTEL_ variable has a value that the SDK cannot use ({type(error).__name__})")
+
+
+@contextmanager
+def _enabled() -> Iterator[None]:
+    """/metrics is the `http` setting's to turn on and off, but a provider looks at this variable when it is made."""
+    value = os.environ.pop(_DISABLED, None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ[_DISABLED] = value
+
+
 def _exporters(signal: str) -> list[Any]:
     """Nothing leaves the process unless an endpoint or an exporter is named."""
 
     def otlp(setting: str) -> str | None:
         return os.getenv(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{setting}") or os.getenv(f"OTEL_EXPORTER_OTLP_{setting}")
 
+    if os.getenv(_DISABLED, "").strip().lower() == "true":
+        return []
     variable = f"OTEL_{signal.upper()}_EXPORTER"
     exporters = []
     for name in (os.getenv(variable) or ("otlp" if otlp("ENDPOINT") else "")).replace(",", " ").split():
@@ -65,6 +106,7 @@ def _exporters(signal: str) -> list[Any]:
             name = "otlp_proto_grpc" if otlp("PROTOCOL") == "grpc" else "otlp_proto_http"
         found = entry_points(group=f"opentelemetry_{signal}_exporter", name=name)
         if not found:
-            raise ConfigError(f"{variable}: the exporter {name!r} is not installed. For gRPC, install the grpc extra")
+            _warn(signal, f"the exporter {name!r} is not installed. For gRPC, install the grpc extra")
+            continue
         exporters.append(found[name].load()())
     return exporters

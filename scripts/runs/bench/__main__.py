@@ -6,11 +6,11 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from runs.bench import drains, interfaces, live, receiving
+from runs.bench import databases, drains, interfaces, live, receiving
 from runs.bench.rig import Results, Rig
 from stack.process import exit_on_sigterm
 
-CASES = drains.CASES | live.CASES | receiving.CASES | interfaces.CASES
+CASES = drains.CASES | live.CASES | receiving.CASES | interfaces.CASES | databases.CASES
 
 
 def main() -> None:
