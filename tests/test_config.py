@@ -86,6 +86,44 @@ def test_a_mistake_gets_one_message_without_the_password(read, old, new, message
     assert "\n" not in str(raised.value)
 
 
+MANY = """\
+databases:
+  eu: {url: "postgresql://me:hunter2@eu/shop"}
+  us: {url: "postgresql://me:hunter2@us/shop"}
+kafka: {bootstrap.servers: "localhost:9092"}
+routes:
+  - {queue: orders, topic: "{database}.{queue}", headers: {from: "{database}/{{database}}/{seq}"}}
+"""
+
+
+def test_each_database_gets_its_name_filled_in(read):
+    [(name, config)] = read(MANY, RELAY_DATABASE_URL="host=other").each("u*").items()
+    assert (name, config.database.url) == ("us", "postgresql://me:hunter2@us/shop")
+    assert (config.routes[0].topic, config.routes[0].headers) == ("us.{queue}", {"from": "us/{{database}}/{seq}"})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("us: {url", "us: {uri", "line 3: databases.us.uri: unknown key. Did you mean 'url'"),
+        ("  us:", "  asia:\n  us:", "line 3: databases.asia.url: required$"),
+        ("  us:", "  u s:", "line 3: databases.u s: a name is 1 to 63"),
+        ("  us:", "  postgresql://me:hunter2@x:\n  us:", "line 3: databases: a name is"),
+        ("  us:", "  eu:", "line 3: databases.eu: this key is given twice"),
+        ("  us:", "  asia: host=x\n  us:", "line 3: databases.asia: expected a name for each database, with its url"),
+        ("@us/", "@eu:5432/", "line 3: databases.us.url: this is the same database as eu"),
+        ("kafka:", "database: {url: host=x}\nkafka:", "line 1: databases: it takes the place of database"),
+        ("{database}.", "{database}" * 130, r"routes\[0\].topic: .*not a legal topic name"),
+        (MANY.partition("kafka")[0], "databases:\n", "line 1: databases: must not be empty"),
+        (MANY.partition("kafka")[0], "database: {url: host=x}\n", r"line 4: routes\[0\].topic: \{database\} is a name"),
+    ],
+)
+def test_a_mistake_in_databases(read, old, new, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        read(MANY.replace(old, new))
+    assert "hunter2" not in str(raised.value)
+
+
 def test_the_command_prints_the_mistake_and_exits_2(tmp_path):
     assert cli("run", "-c", tmp_path / "absent.yaml", code=2).endswith("cannot be read: No such file or directory\n")
 

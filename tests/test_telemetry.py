@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -15,8 +16,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from helpers import QUICK, ROOT, fill, get, in_thread, kafka_proxy, send, wait_drained, wait_states
 from relay.config.model import Config
 from relay.daemon import health, service
+from relay.daemon.commons import Commons
 from relay.delivery.instruments import Instruments
 from relay.delivery.pipeline import Pipeline
+from relay.kafka.topics import Topics
 from stack import tools
 from stack.process import Program, free_port, wait_for
 from stack.proxy import Proxy
@@ -148,6 +151,17 @@ def test_prometheus_scrapes_what_the_alert_rules_need(db, kafka, topic, start_re
     assert values("relay_publish_delay_seconds_count")[topic] >= 1
 
 
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_otel_settings_stop_neither_delivery_nor_metrics(db, topic, start_relay, is_disabled):
+    port, endpoint = free_port(), f"http://127.0.0.1:{free_port()}"
+    environment = {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", "OTEL_EXPORTER_OTLP_ENDPOINT": endpoint}
+    daemon = start_relay(environment=environment | {"OTEL_SDK_DISABLED": str(is_disabled)}, http=f"127.0.0.1:{port}")
+    send(db, topic)
+    wait_drained(db)
+    assert "relay_published_total{" in get(port, "/metrics")[1]
+    assert ("install the grpc extra" in daemon.log) != is_disabled
+
+
 def test_labels_are_bounded(db, topic, start_relay):
     port = free_port()
     db.execute("INSERT INTO relay.outbox (queue, payload) SELECT E'q\"\\n' || n, '1' FROM generate_series(1, 300) n")
@@ -174,15 +188,16 @@ def test_readyz_follows_the_servers_and_healthz_does_not(postgres, url, kafka, s
 
 def test_healthz_fails_once_the_pipeline_has_hung(url, kafka, monkeypatch, stack):
     config = Config(database={"url": url}, kafka={"bootstrap.servers": kafka.bootstrap}, routes=[{"queue": "*"}])
-    daemon, released = service.Service(config, Instruments(is_tracing=False), is_once=False), threading.Event()
+    commons = Commons(stack.enter_context(closing(Topics(config.kafka))))
+    daemon, released = service.Service(config, commons, Instruments(is_tracing=False), is_once=False), threading.Event()
     stack.callback(in_thread(daemon.run, True).result)
     stack.callback(released.set)
     stack.callback(daemon.stop)
-    wait_for(lambda: health.readyz(daemon) == (True, ["ok"]))
-    assert health.healthz(daemon.hang()) == (True, ["ok"])
+    wait_for(lambda: health.readyz({"": daemon}) == (True, ["ok"]))
+    assert health.healthz({"": daemon}) == (True, ["ok"])
     monkeypatch.setattr(service, "_HUNG_AFTER", 2)
     monkeypatch.setattr(Pipeline, "step", lambda _: released.wait())
-    wait_for(lambda: health.healthz(daemon.hang()) == (False, ["a thread has hung"]))
+    wait_for(lambda: health.healthz({"": daemon}) == (False, ["a thread has hung"]))
 
 
 @pytest.mark.parametrize("form", ["text", "json"])

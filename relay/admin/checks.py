@@ -22,6 +22,8 @@ from relay.store.errors import describe
 _ASK_ONCE = 3600
 _ADDRESS = ("host", "port", "dbname")
 
+Reached = dict[tuple[object, ...], str]  # the name of the database that was found at each address
+
 
 class Finding(NamedTuple):
     check: str
@@ -29,20 +31,24 @@ class Finding(NamedTuple):
     detail: str
 
 
-def findings(config: Config) -> Iterator[Finding]:
+def findings(config: Config, reached: Reached) -> Iterator[Finding]:
     yield Finding("configuration", True, count(len(config.routes), "route"))
-    queues = yield from _database(config)
+    queues = yield from _database(config, reached)
     queues += [route.queue for route in config.routes if not route.is_glob]
     routed = {queue: route for queue in sorted(queues) if (route := config.route_for(queue))}
     routed |= {route.queue: route for route in config.routes if "{" not in route.topic and route.is_glob}
     yield from _kafka(config, routed)
 
 
-def _database(config: Config) -> Generator[Finding, None, list[str]]:
+def _database(config: Config, reached: Reached) -> Generator[Finding, None, list[str]]:
     """Returns the queues in use, which is how the topics of a glob are found."""
     step = "database"
     try:
         with connect(config.database) as connection:
+            info = connection.info
+            address = info.hostaddr or info.host, info.port, info.dbname, info.user, info.options
+            if (twin := reached.setdefault(address, config.name)) != config.name:
+                raise RelayError(f"this is the same database as {twin}: give each database one name")
             yield Finding(step, True, f"PostgreSQL {connection.info.server_version // 10000}")
             step, caller = "schema", Direct(connection)
             yield Finding(step, True, f"version {schema.require(caller).version}")

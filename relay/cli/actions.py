@@ -1,8 +1,9 @@
 """The commands that change messages, and pause and resume."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +13,8 @@ from relay.admin.erasure import Purge
 from relay.admin.status import read_status
 from relay.admin.words import count
 from relay.cli import display
-from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
+from relay.cli.databases import Failed, Link, Outcome, aimed_at, among, for_each, on_each, report, show
+from relay.cli.options import AsJson, ConfigFile, DatabaseGlob
 from relay.cli.selection import ById, ByKey, ByQueue, ByState, Since, Until, select
 from relay.config.model import matches
 from relay.store import operating
@@ -41,6 +43,7 @@ def _option(action: Action, name: str, help: str) -> Any:
 def _command(action: Action, description: str) -> Callable[..., None]:
     def command(
         config: ConfigFile = None,
+        database: DatabaseGlob = None,
         id: ById = None,
         queue: ByQueue = None,
         key: ByKey = None,
@@ -74,12 +77,17 @@ def _command(action: Action, description: str) -> Callable[..., None]:
         if state and state not in APPLIES_TO[action]:
             states = ", ".join(sorted(APPLIES_TO[action]))
             raise typer.BadParameter(f"{action} applies to messages that are {states}", param_hint="--state")
-        with database(config) as caller:
-            selection = replace(select(caller, id, queue, key, state, since, until), allow_older=allow_older)
+
+        def prepare(link: Link) -> "_Task":
+            selection = replace(select(link, id, queue, key, state, since, until), allow_older=allow_older)
             if action is Action.purge:
-                _act(Purge(caller, selection, tombstone, versions), yes, as_json)
+                task = _Task(link, Purge(link, selection, tombstone, versions), yes, as_json)
             else:
-                _act(Operation(caller, action, selection, to), yes, as_json)
+                task = _Task(link, Operation(link, action, selection, to), yes, as_json)
+            task.preview()
+            return task
+
+        _act(on_each(config, database, prepare), partial(_what, action, to), yes, as_json)
 
     command.__name__, command.__doc__ = action.value, description
     return command
@@ -94,56 +102,86 @@ replay = _command(
 purge = _command(Action.purge, "Erase messages for good. Undelivered ones only with --queue, --id or --state.")
 
 
-def _act(operation: Operation, yes: bool, as_json: bool) -> None:
-    action = operation.action
-    matched = None if yes else _run(operation, "counting", dry_run=True, total=None)
-    is_asked = matched is not None and (matched or operation.has_more_than_messages) and not as_json
-    what = f"{action} {count(matched or 0)}{f' to {printable(operation.target)}' if operation.target else ''}"
-    if is_asked:
-        display.print_messages(operation.sample(_SAMPLE))
-        yes = sys.stdin.isatty() and typer.confirm(f"{what[0].upper()}{what[1:]}?")
-    done = _run(operation, action, dry_run=False, total=matched) if yes else matched or 0
-    remarks = list(operation.remarks(is_done=yes))
-    if as_json:
+class _Task:
+    """An operation in one database."""
+
+    def __init__(self, link: Link, operation: Operation, yes: bool, as_json: bool) -> None:
+        self._link = link
+        self._operation = operation
+        self._previews = not yes
+        self._as_json = as_json
+        self.matched: int | None = None
+        self.sample: Outcome | None = None  # if there is something to ask about
+
+    def preview(self) -> None:
+        if self._previews:
+            self.matched = self._run("counting", dry_run=True)
+            if (self.matched or self._operation.has_more_than_messages) and not self._as_json:
+                self.sample = Outcome(list(display.messages(self._operation.sample(_SAMPLE))))
+
+    def finish(self, yes: bool) -> Outcome:
+        # Where nothing matched, nothing was agreed to.
+        return self._link.use(lambda _: self._finish(yes and (self.sample is not None or not self._previews)))
+
+    def _finish(self, yes: bool) -> Outcome:
+        operation, action = self._operation, self._operation.action
+        done = self._run(action, dry_run=False) if yes else self.matched or 0
+        remarks = [each._replace(text=aimed_at(self._link.name, each.text)) for each in operation.remarks(is_done=yes)]
         left = [remark.text for remark in remarks if remark.is_shortfall]
-        print_json({"action": action.value, "count": done, "dry_run": not yes} | ({"left": left} if left else {}))
-    else:
-        if is_asked and not yes:
-            print(f"Would {what}. Nothing was changed: add --yes to do it.")
-        elif done or any(remark.is_shortfall for remark in remarks):
-            print(f"{_PAST[action]} {count(done)}.")
+        if self.sample and not yes:
+            line = f"Would {_what(action, operation.target, done)}. Nothing was changed: add --yes to do it."
+        elif done or left:
+            line = f"{_PAST[action]} {count(done)}."
         else:
-            print(f"Nothing to {action}: no message matches.")
-        for remark in remarks:
-            print(printable(remark.text))
-    if any(remark.is_shortfall for remark in remarks):
-        raise typer.Exit(Exit.TROUBLE)
+            line = f"Nothing to {action}: no message matches."
+        data = {"action": action.value, "count": done, "dry_run": not yes} | ({"left": left} if left else {})
+        return Outcome([line, *(remark.text for remark in remarks)], data, is_trouble=bool(left))
+
+    def _run(self, title: str, dry_run: bool) -> int:
+        done = 0
+        with display.progress(is_hidden=bool(self._link.name)) as bar:  # several databases' bars would collide
+            task = bar.add_task(title, total=self.matched)
+            for messages in self._operation.steps(dry_run):
+                done += messages
+                bar.update(task, completed=done)
+        return done
 
 
-def _run(operation: Operation, title: str, dry_run: bool, total: int | None) -> int:
-    done = 0
-    with display.progress() as bar:
-        task = bar.add_task(title, total=total)
-        for messages in operation.steps(dry_run):
-            done += messages
-            bar.update(task, completed=done)
-    return done
+def _what(action: Action, target: str | None, messages: int) -> str:
+    return f"{action} {count(messages)}{f' to {printable(target)}' if target else ''}"
 
 
-def pause(queue: Queue, config: ConfigFile = None) -> None:
+def _act(prepared: Mapping[str, _Task | Failed], what: Callable[[int], str], yes: bool, as_json: bool) -> None:
+    """It asks once, for all the databases."""
+    tasks = {name: each for name, each in prepared.items() if isinstance(each, _Task)}
+    failures = {name: each for name, each in prepared.items() if isinstance(each, Failed)}
+    if samples := {name: task.sample for name, task in tasks.items() if task.sample}:
+        show(samples)
+        question = what(sum(task.matched or 0 for task in tasks.values())) + among(samples, failures)
+        yes = sys.stdin.isatty() and typer.confirm(f"{question[0].upper()}{question[1:]}?")
+    outcomes = for_each(tasks, lambda task: task.finish(yes)) | failures
+    report({name: outcomes[name] for name in prepared}, as_json)
+
+
+def pause(queue: Queue, config: ConfigFile = None, database: DatabaseGlob = None) -> None:
     """Stop publishing and leasing a queue's messages. Sending to it goes on."""
-    with database(config) as caller:
-        operating.pause(caller, queue)
-        in_use = any(matches(each["queue"], queue) for each in read_status(caller)["queues"])
-    print(f"Paused {printable(queue)}.{'' if in_use else ' No queue in use matches it yet.'}")
+
+    def pause_one(link: Link) -> Outcome:
+        operating.pause(link, queue)
+        in_use = any(matches(each["queue"], queue) for each in read_status(link)["queues"])
+        return Outcome([f"Paused {queue}.{'' if in_use else ' No queue in use matches it yet.'}"])
+
+    report(on_each(config, database, pause_one))
 
 
-def resume(queue: Queue, config: ConfigFile = None) -> None:
+def resume(queue: Queue, config: ConfigFile = None, database: DatabaseGlob = None) -> None:
     """Lift the pauses that QUEUE covers. Exits 1 if a wider pause still applies."""
-    with database(config) as caller:
-        resumed, wider = operating.resume(caller, queue)
-    if resumed or not wider:
-        print(printable(f"Resumed {', '.join(resumed)}." if resumed else f"{queue} was not paused."))
-    if wider:
-        print(printable(f"{queue} is still paused by {', '.join(wider)}: resume that."))
-        raise typer.Exit(Exit.TROUBLE)
+
+    def resume_one(link: Link) -> Outcome:
+        resumed, wider = operating.resume(link, queue)
+        lines = [f"Resumed {', '.join(resumed)}."] if resumed else []
+        if wider:
+            lines.append(f"{queue} is still paused by {', '.join(wider)}: resume that.")
+        return Outcome(lines or [f"{queue} was not paused."], is_trouble=bool(wider))
+
+    report(on_each(config, database, resume_one))

@@ -2,10 +2,10 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -36,7 +36,7 @@ def table(*columns: str | Column) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="bold")
 
 
-def print_messages(rows: Sequence[StoredMessage]) -> None:
+def messages(rows: Sequence[StoredMessage]) -> Iterator[RenderableType]:
     """The id is never cut, since it is what the next command needs. Each distinct error follows once."""
     listing = table(
         Column("ID", no_wrap=True, min_width=36),
@@ -52,13 +52,14 @@ def print_messages(rows: Sequence[StoredMessage]) -> None:
         listing.add_row(*cells, span(max(0, time.time() - row.created_at.timestamp())))
         if row.last_error:
             errors.setdefault(row.last_error, []).append(str(row.id))
-    out = console()
-    out.print(listing)
+    yield listing
     for error, (first, *others) in errors.items():
         more = f" and {len(others)} more" if others else ""
-        out.print(plain(f"{first}{more}: ", "yellow") + plain(error), soft_wrap=True)
+        yield plain(f"{first}{more}: ", "yellow") + plain(error)
 
 
-def progress() -> Progress:
+def progress(is_hidden: bool = False) -> Progress:
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    return Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=is_hidden or not sys.stderr.isatty()
+    )

@@ -9,8 +9,8 @@ import psycopg
 import typer
 
 from relay.cli import actions, backfill, check, messages, receivers, run, status
-from relay.cli.options import Exit
-from relay.errors import RelayError, SchemaError
+from relay.cli.options import Exit, exit_for
+from relay.errors import RelayError
 from relay.store.errors import describe
 from relay.telemetry.logs import printable
 
@@ -33,9 +33,6 @@ for panel, commands in {
         app.command(command.__name__.rstrip("_").replace("_", "-"), rich_help_panel=panel)(command)
 
 
-_MISTAKES = (RelayError, psycopg.DataError, psycopg.errors.UndefinedTable)
-
-
 def main() -> None:
     code: object = 0
     try:
@@ -44,8 +41,7 @@ def main() -> None:
         code = done.code
     except (RelayError, psycopg.Error) as error:
         print(f"relay: {printable(describe(error))}", file=sys.stderr)
-        mistake = isinstance(error, _MISTAKES) and not isinstance(error, SchemaError)
-        code = Exit.USAGE if mistake else Exit.DATABASE
+        code = exit_for(error)
     except Exception:
         traceback.print_exc()
         code = Exit.TROUBLE

@@ -6,11 +6,13 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Annotated
 
+import psycopg
 import simplejson
 import typer
 
 from relay.config.loading import load
-from relay.config.model import Config, DatabaseConfig
+from relay.config.model import Config, Database, DatabaseConfig
+from relay.errors import RelayError, SchemaError
 from relay.store import schema
 from relay.store.connection import Direct, connect
 from relay.store.queries import Caller
@@ -28,6 +30,10 @@ ConfigFile = Annotated[
         "-c", "--config", envvar="RELAY_CONFIG", help="The YAML file. Without one, RELAY_DATABASE_URL and so on."
     ),
 ]
+DatabaseGlob = Annotated[
+    str | None,
+    typer.Option("--database", metavar="NAME", help="With `databases`: one of them, or a glob. The default is all."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -37,9 +43,29 @@ def full_config(path: Path | None) -> Config:
     return load(Config, path, kafka_problem=settings.problem)
 
 
+def exit_for(error: BaseException) -> Exit:
+    is_mistake = isinstance(error, RelayError | psycopg.DataError | psycopg.errors.UndefinedTable)
+    return Exit.USAGE if is_mistake and not isinstance(error, SchemaError) else Exit.DATABASE
+
+
+def chosen(path: Path | None, glob: str | None) -> dict[str, Database]:
+    """By name. That of a plain `database` is empty."""
+    return {name: config.database for name, config in load(DatabaseConfig, path).each(glob).items()}
+
+
 @contextmanager
-def database(path: Path | None) -> Iterator[Caller]:
-    with connect(load(DatabaseConfig, path).database) as connection:
+def database(path: Path | None, glob: str | None = None) -> Iterator[Caller]:
+    """For a command that works on one database."""
+    only, *others = chosen(path, glob).values()
+    if others:
+        raise RelayError("this command works on one database at a time: choose it with --database")
+    with connected(only) as caller:
+        yield caller
+
+
+@contextmanager
+def connected(address: Database) -> Iterator[Caller]:
+    with connect(address) as connection:
         caller = Direct(connection)
         schema.require_unlocked(caller)
         schema.require(caller)

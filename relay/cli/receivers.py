@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from datetime import datetime
 from functools import partial
 from typing import Annotated
 from uuid import UUID
@@ -12,7 +13,8 @@ import typer
 from relay.admin import receivers
 from relay.admin.words import count
 from relay.cli.actions import Yes
-from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
+from relay.cli.databases import Failed, Link, Outcome, aimed_at, among, for_each, links, on_each, report, where_found
+from relay.cli.options import AsJson, ConfigFile, DatabaseGlob
 from relay.cli.run import LogFormat
 from relay.cli.selection import moment
 from relay.config.model import address, duration
@@ -58,18 +60,22 @@ def worker(
     hosting.host(loaded, names, listen)
 
 
-def take_back(id: Annotated[UUID, typer.Argument(metavar="ID")], config: ConfigFile = None) -> None:
+def take_back(
+    id: Annotated[UUID, typer.Argument(metavar="ID")], config: ConfigFile = None, database: DatabaseGlob = None
+) -> None:
     """Take a message from the handler that hangs on it. That is a failed attempt, and its writes roll back."""
-    with database(config) as caller:
+
+    def take(link: Link) -> Outcome:
         try:
-            taken = mending.take_back(caller, id)
+            taken = mending.take_back(link, id)
         except psycopg.errors.LockNotAvailable:
             raise RelayError(
                 "the message is locked, as by a handler at a strict isolation level: restart its worker"
             ) from None
-    print(f"Took back {count(taken)}." if taken else f"No message with the id {id} is leased.")
-    if not taken:
-        raise typer.Exit(Exit.TROUBLE)
+        line = f"Took back {count(taken)}." if taken else f"No message with the id {id} is leased."
+        return Outcome([line], is_trouble=not taken)
+
+    report(where_found(on_each(config, database, take)))
 
 
 def skip(
@@ -78,14 +84,18 @@ def skip(
     partition: Annotated[int, typer.Option(min=0, max=2**31 - 1)],
     offset: Annotated[int, typer.Option(min=0, max=2**63 - 1)],
     config: ConfigFile = None,
+    database: DatabaseGlob = None,
 ) -> None:
     """Have a running inbox set aside the record that it is stuck on, as a dead message. retry brings it back."""
-    with database(config) as caller:
-        is_done = receivers.skip(caller, RecordPlace(group, topic, partition, offset))
-    if not is_done:
-        print("No inbox was at that record, so nothing was changed. `relay status` shows where one is stuck.")
-        raise typer.Exit(Exit.TROUBLE)
-    print("The record is set aside: `relay list --state dead` shows it, and `relay retry` has it handled.")
+
+    def skip_one(link: Link) -> Outcome:
+        if receivers.skip(link, RecordPlace(group, topic, partition, offset)):
+            line = "The record is set aside: `relay list --state dead` shows it, and `relay retry` has it handled."
+            return Outcome([aimed_at(link.name, line)])
+        line = "No inbox was at that record, so nothing was changed. `relay status` shows where one is stuck."
+        return Outcome([line], is_trouble=True)
+
+    report(where_found(on_each(config, database, skip_one)))
 
 
 def forget(
@@ -97,18 +107,28 @@ def forget(
     yes: Yes = False,
     as_json: AsJson = False,
     config: ConfigFile = None,
+    database: DatabaseGlob = None,
 ) -> None:
     """Make an inbox forget ids, so that it handles those messages again when they are replayed."""
-    with database(config) as caller:
-        span = moment(caller, since, "--since"), moment(caller, until, "--until")
-        steps = partial(receivers.forget, caller, mending.scope_of(group, topic), id, *span)
-        found = sum(steps(dry_run=not yes))
-        if found and not (yes or as_json) and sys.stdin.isatty() and typer.confirm(f"Forget {count(found, 'id')}?"):
-            found, yes = sum(steps(dry_run=False)), True
-    if as_json:
-        print_json({"action": "forget", "count": found, "dry_run": not yes})
-    elif not found:
-        print("Nothing to forget: no id matches.")
-    else:
-        what = count(found, "id")
-        print(f"Forgot {what}." if yes else f"Would forget {what}. Nothing was changed: add --yes to do it.")
+    spans: dict[str, tuple[datetime | None, datetime | None]] = {}  # as they were when it counted
+
+    def forget_in(link: Link, dry_run: bool) -> int:
+        span = spans.setdefault(link.name, (moment(link, since, "--since"), moment(link, until, "--until")))
+        return sum(receivers.forget(link, mending.scope_of(group, topic), id, *span, dry_run=dry_run))
+
+    all_links = links(config, database)
+    found = for_each(all_links, lambda link: link.use(partial(forget_in, dry_run=not yes)))
+    counts = {name: each for name, each in found.items() if isinstance(each, int) and each}
+    if counts and not (yes or as_json) and sys.stdin.isatty():
+        failed = [name for name, each in found.items() if isinstance(each, Failed)]
+        if yes := typer.confirm(f"Forget {count(sum(counts.values()), 'id')}{among(counts, failed)}?"):
+            agreed = {name: all_links[name] for name in counts}
+            found |= for_each(agreed, lambda link: link.use(partial(forget_in, dry_run=False)))
+    report({name: each if isinstance(each, Failed) else _forgot(each, yes) for name, each in found.items()}, as_json)
+
+
+def _forgot(ids: int, is_done: bool) -> Outcome:
+    what = count(ids, "id")
+    line = f"Forgot {what}." if is_done else f"Would forget {what}. Nothing was changed: add --yes to do it."
+    data = {"action": "forget", "count": ids, "dry_run": not is_done}
+    return Outcome([line if ids else "Nothing to forget: no id matches."], data)

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from relay.cli.options import ConfigFile, Exit, full_config
-from relay.config.loading import load
-from relay.config.model import DatabaseConfig
+from relay.cli.databases import Outcome, for_each, report
+from relay.cli.options import ConfigFile, DatabaseGlob, Exit, chosen, full_config
+from relay.config.model import Database
 from relay.store import schema
 from relay.store.connection import connect
 from relay.telemetry import logs
@@ -22,6 +22,7 @@ class LogFormat(StrEnum):
 
 def migrate(
     config: ConfigFile = None,
+    database: DatabaseGlob = None,
     sql: Annotated[bool, typer.Option("--sql", help="Print the SQL for your own migration tool instead.")] = False,
     installed: Annotated[
         int, typer.Option("--from", min=0, max=schema.VERSION, help="With --sql: the version already installed.")
@@ -31,23 +32,28 @@ def migrate(
     if sql:
         print(schema.script(installed))
         return
-    with connect(load(DatabaseConfig, config).database) as connection:
+    report(for_each(chosen(config, database), _migrate))
+
+
+def _migrate(database: Database) -> Outcome:
+    with connect(database) as connection:
         found = schema.migrate(connection)
     done = "is now at" if found.version < schema.VERSION else "is up to date at"
-    print(f"The relay schema {done} version {max(found.version, schema.VERSION)}.")
+    return Outcome([f"The relay schema {done} version {max(found.version, schema.VERSION)}."])
 
 
 def run(
     config: ConfigFile = None,
+    database: DatabaseGlob = None,
     once: Annotated[
         bool, typer.Option("--once", help="Publish what is due, then exit: 1 if some could not go.")
     ] = False,
     log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
 ) -> None:
-    """Publish the outbox to Kafka. SIGTERM stops it cleanly, and SIGHUP reloads the routes."""
+    """Publish the outbox to Kafka. SIGTERM stops it cleanly, and SIGHUP reloads the routes and databases."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TROUBLE if once else 0))  # until the supervisor takes over
     from relay.daemon.supervisor import Supervisor
 
     logs.configure(as_json=log_format is LogFormat.json)
-    if not Supervisor(lambda: full_config(config), None, once).run():
+    if not Supervisor(lambda: full_config(config), database, once).run():
         raise typer.Exit(Exit.TROUBLE)

@@ -3,7 +3,8 @@
 import json
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from datetime import datetime
 from typing import Annotated
 
@@ -15,12 +16,15 @@ from rich.text import Text
 
 from relay.admin.status import read_status
 from relay.admin.words import moment, span
-from relay.cli import display
+from relay.cli import databases, display
+from relay.cli.databases import Failed, Outcome
 from relay.cli.display import plain
-from relay.cli.options import AsJson, ConfigFile, Exit, database, print_json
+from relay.cli.options import AsJson, ConfigFile, DatabaseGlob, chosen, connected
+from relay.config.model import UNNAMED, Database
+from relay.store import schema
 from relay.store.membership import LANES
 from relay.store.operating import QueueStatus, ReceiverStatus, RelayStatus, ScheduleStatus, Status
-from relay.store.queries import Caller
+from relay.store.session import Session
 
 _STATES = ("ready", "leased", "retrying", "blocked", "scheduled", "dead")
 _MOST_QUEUES = 500
@@ -31,22 +35,42 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 def status(
     config: ConfigFile = None,
+    database: DatabaseGlob = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it live, with graphs of rate and lag.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show queues, relays, receivers and schedules, and each problem with its fix. Exits 1 if there is a problem."""
-    with database(config) as caller:
-        if watch:
-            _watch(caller, as_json)
-        report = read_status(caller)
-    if as_json:
-        print_json(report)
-    else:
-        out = display.console()
-        for part in _render(report):
-            out.print(part, soft_wrap=isinstance(part, Text))  # a fix that is copied must not hold a line break
-    if report["problems"]:
-        raise typer.Exit(Exit.TROUBLE)
+    addresses = chosen(config, database)
+    if watch:
+        _watch(addresses, as_json)
+    databases.report(_outcomes(_read_each(addresses)), as_json)
+
+
+def _read_each(addresses: Mapping[str, Database]) -> dict[str, Status | Failed]:
+    return databases.for_each(addresses, _read if UNNAMED in addresses else _read_unless_silent)
+
+
+def _read(address: Database) -> Status:
+    with connected(address) as caller:
+        return read_status(caller)
+
+
+def _read_unless_silent(address: Database) -> Status:
+    """The report on the others must not wait for ever."""
+    with closing(Session(address)) as session:
+        schema.require_unlocked(session)
+        schema.require(session)
+        return read_status(session)
+
+
+def _outcomes(reports: Mapping[str, Status | Failed]) -> dict[str, Outcome | Failed]:
+    return {name: each if isinstance(each, Failed) else _outcome(name, each) for name, each in reports.items()}
+
+
+def _outcome(name: str, report: Status) -> Outcome:
+    for problem in report["problems"]:
+        problem["fix"] = databases.aimed_at(name, problem["fix"])
+    return Outcome(list(_render(report)), report, is_trouble=bool(report["problems"]))
 
 
 def _render(report: Status) -> Iterator[RenderableType]:
@@ -127,22 +151,24 @@ def _schedules(schedules: list[ScheduleStatus]) -> RenderableType:
     return listing
 
 
-def _watch(caller: Caller, as_json: bool) -> None:
+def _watch(addresses: Mapping[str, Database], as_json: bool) -> None:
     rates: deque[float] = deque(maxlen=50)
     lags: deque[float] = deque(maxlen=50)
     with Live(console=display.console(), auto_refresh=False, redirect_stdout=False) as live:
         while True:
-            report = read_status(caller)
-            rates.append(sum(queue["delivered_per_second"] for queue in report["queues"]))
-            lags.append(max((queue["oldest_due_seconds"] or 0 for queue in report["queues"]), default=0))
+            reports = _read_each(addresses)
+            queues = [queue for each in reports.values() if not isinstance(each, Failed) for queue in each["queues"]]
+            outcomes = _outcomes(reports)
+            rates.append(sum(queue["delivered_per_second"] for queue in queues))
+            lags.append(max((queue["oldest_due_seconds"] or 0 for queue in queues), default=0))
             graphs: list[RenderableType] = [
                 _graph("rate", rates, f"{rates[-1]:,.0f}/s"),
                 _graph("lag ", lags, span(lags[-1])),
                 "",
             ]
-            view = Group(*graphs, *_render(report))
+            view = Group(*graphs, *(part for each in outcomes.items() for part in databases.rendered(*each)))
             if as_json:
-                print(json.dumps(report), flush=True)
+                print(json.dumps(databases.as_data(outcomes)), flush=True)
             elif live.console.is_terminal:
                 live.update(view, refresh=True)
             else:

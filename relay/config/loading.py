@@ -10,7 +10,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from relay.config.document import Document, Place
-from relay.config.model import Config, Database, DatabaseConfig, Retry, Route, Section, names_the_database, topic_problem
+from relay.config.model import (
+    Config,
+    Database,
+    DatabaseConfig,
+    Retry,
+    Route,
+    Section,
+    names_the_database,
+    topic_problem,
+)
 
 C = TypeVar("C", bound=DatabaseConfig)
 

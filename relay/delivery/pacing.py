@@ -34,6 +34,7 @@ _LONGEST_GATHER = 0.03
 _RATE_MEMORY = 0.1
 
 _LONGEST_WAIT = 0.5  # a wait cannot be interrupted, and the relay may have lanes to take over meanwhile
+_LONGEST_WAIT_AT_REST = 0.9
 _SHORT_WAIT = 0.02
 _SHORTEST_WAIT = 0.002  # while a queue that the scan leaves out is about to want one
 
@@ -133,5 +134,6 @@ class Pace:
         if is_wanted_soon:
             return Wait(quiet, _SHORTEST_WAIT)
         next_look = min(self._search_at, self._review_at, self._claim_at if is_claiming else self._search_at)
-        longest = min(max(quiet / 4, _SHORT_WAIT), _LONGEST_WAIT) + queues * _PAUSE_FOR_EACH
+        limit = _LONGEST_WAIT_AT_REST if self._is_at_rest(now) else _LONGEST_WAIT
+        longest = min(max(quiet / 4, _SHORT_WAIT), limit) + queues * _PAUSE_FOR_EACH
         return Wait(quiet, max(0, min(next_look - now, longest)))
