@@ -1,4 +1,5 @@
 # Prometheus alert rules. Every relay reports the whole database's backlog, hence max and not sum.
+# The label `database` is there only with `databases`.
 # They assume that the scrape job is named outbox-relay.
 groups:
   - name: outbox-relay
@@ -18,21 +19,21 @@ groups:
           summary: A relay cannot read the outbox. Run `relay check` where it runs.
 
       - alert: OutboxMessagesLate
-        expr: max by (queue) (relay_oldest_due_age_seconds) > 60
+        expr: max by (database, queue) (relay_oldest_due_age_seconds) > 60
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.queue }} has a message that is {{ $value | humanizeDuration }} late. Run `relay status`."
 
       - alert: OutboxPublishesFailing
-        expr: sum by (queue, fault) (rate(relay_failed_total[10m])) > 0
+        expr: sum by (database, queue, fault) (rate(relay_failed_total[10m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "Publishing {{ $labels.queue }} keeps failing. Run `relay status`."
 
       - alert: OutboxDeadMessages
-        expr: max by (queue) (relay_backlog{state="dead"}) > 0
+        expr: max by (database, queue) (relay_backlog{state="dead"}) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.queue }} has dead messages. Run `relay list --state dead`."
