@@ -111,6 +111,7 @@ def test_each_database_gets_its_name_filled_in(read):
         ("  us:", "  postgresql://me:hunter2@x:\n  us:", "line 3: databases: a name is"),
         ("  us:", "  eu:", "line 3: databases.eu: this key is given twice"),
         ("  us:", "  asia: host=x\n  us:", "line 3: databases.asia: expected a name for each database, with its url"),
+        ("postgresql://me:hunter2@us/shop", "host=us\u00a0dbname=shop", "Line 3 has a non-breaking space"),
         ("@us/", "@eu:5432/", "line 3: databases.us.url: this is the same database as eu"),
         ("kafka:", "database: {url: host=x}\nkafka:", "line 1: databases: it takes the place of database"),
         ("{database}.", "{database}" * 130, r"routes\[0\].topic: .*not a legal topic name"),

@@ -114,7 +114,8 @@ class Database(Section):
             parts = conninfo_to_dict(url)
         except psycopg.ProgrammingError:
             parts = {"host": "@"}
-        if "@" in str(parts.get("host")) or not re.fullmatch(r"[\d,]*", str(parts.get("port", ""))):
+        is_run_together = re.search(r"\u00a0\w+=", url)  # libpq would take the next keyword for part of a value
+        if is_run_together or "@" in str(parts.get("host")) or not re.fullmatch(r"[\d,]*", str(parts.get("port", ""))):
             raise ValueError(
                 "not a libpq connection string: write postgresql://user:password@host:5432/database, with any "
                 "@ : / or % in the password percent-encoded, or keywords such as host=... dbname=..."

@@ -96,9 +96,9 @@ class Gauges:
             return backlog.counts if (backlog := self._backlogs.get(service)) else None
 
     def _refresh(self, services: Collection[Service], is_among_many: bool) -> None:
-        backlogs = {service: self._backlogs.pop(service, None) or _Backlog(service) for service in services}
-        for gone in self._backlogs.values():
-            gone.close()
+        backlogs = {service: self._backlogs.get(service) or _Backlog(service) for service in services}
+        for gone in self._backlogs.keys() - backlogs.keys():
+            self._backlogs[gone].close()
         self._backlogs = backlogs
         readings = [reading for backlog in backlogs.values() if (reading := backlog.refresh())]
         wait(readings, _WAIT_AMONG_MANY if is_among_many else None)
