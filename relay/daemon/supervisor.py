@@ -88,6 +88,8 @@ class Supervisor:
             self._ended.clear()
             if not self._commons.topics.thread.is_alive():
                 raise RuntimeError("the thread that looks up topics has died")
+            if room := self._commons.room:
+                room.databases = len(self._runners)
             have_ended = [runner.has_ended() for runner in self._runners.values()]
             if all(have_ended):
                 return _is_all_delivered([runner.running for runner in self._runners.values()])

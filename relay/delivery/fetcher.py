@@ -147,6 +147,9 @@ class Fetcher:
             if not (plan.search or plan.claims or plan.review):  # their answers must not wait
                 is_wanted_soon = scan.leaves_out_full or queues.is_looking_up
                 plan.wait = pace.wait(now, len(queues), not queues.is_balanced, is_wanted_soon)
+                if self._room and self._room.is_crowded and pace.is_at_rest(now):
+                    # A wait in the server looks 30 times a second, which for hundreds of databases takes a core.
+                    plan.scan_not_before, plan.wait = now + plan.wait.timeout, None
         return plan
 
     def _travel(self, plan: _Plan, session: Session) -> _Trip:

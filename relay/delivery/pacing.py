@@ -52,7 +52,7 @@ class Pace:
     def is_busy(self, now: float) -> bool:
         return now < self._busy_until
 
-    def _is_at_rest(self, now: float) -> bool:
+    def is_at_rest(self, now: float) -> bool:
         return self._may_rest and now > self._sends_seen_at + _RECENT
 
     # A search finds new queues, and promotes scheduled messages.
@@ -63,7 +63,7 @@ class Pace:
     def searched(self, now: float, queues: int, next_due_in: float | None) -> None:
         pause = queues * _PAUSE_FOR_EACH
         self._earliest_search_at = now + _SEARCH_GAP_AFTER_SENDS + pause
-        self._search_at = now + (_GAP_AT_REST if self._is_at_rest(now) else _SEARCH_GAP) + pause
+        self._search_at = now + (_GAP_AT_REST if self.is_at_rest(now) else _SEARCH_GAP) + pause
         if next_due_in is not None:
             self._search_at = min(self._search_at, now + next_due_in)
 
@@ -93,7 +93,7 @@ class Pace:
     def reviewed(self, now: float, queues: int, holds: int) -> None:
         if holds:
             gap = _REVIEW_GAP_WITH_HOLDS
-        elif self._is_at_rest(now):
+        elif self.is_at_rest(now):
             gap = _GAP_AT_REST
         else:
             gap = _REVIEW_GAP_AFTER_SENDS if now < self._sends_seen_at + _RECENT else _REVIEW_GAP
@@ -119,7 +119,7 @@ class Pace:
         if self._rate > _BUSY_FROM:
             self._busy_until = now + _RECENT
         if saw_sends or (messages and self._may_rest):  # perhaps to a new queue, or scheduled for soon
-            if self._is_at_rest(now):
+            if self.is_at_rest(now):
                 self._review_at = min(self._review_at, now + _REVIEW_GAP_AFTER_SENDS)
             self._sends_seen_at = now
             self._search_at = min(self._search_at, self._earliest_search_at)
@@ -134,6 +134,6 @@ class Pace:
         if is_wanted_soon:
             return Wait(quiet, _SHORTEST_WAIT)
         next_look = min(self._search_at, self._review_at, self._claim_at if is_claiming else self._search_at)
-        limit = _LONGEST_WAIT_AT_REST if self._is_at_rest(now) else _LONGEST_WAIT
+        limit = _LONGEST_WAIT_AT_REST if self.is_at_rest(now) else _LONGEST_WAIT
         longest = min(max(quiet / 4, _SHORT_WAIT), limit) + queues * _PAUSE_FOR_EACH
         return Wait(quiet, max(0, min(next_look - now, longest)))

@@ -5,11 +5,17 @@ Nobody waits for room, so a database that is stuck with its rows in hand holds u
 
 _PAGES_TO_SHARE = 2
 _SMALLEST_PAGE = 1 / 50
+_CROWDED_ABOVE = 50  # databases
 
 
 class Room:
     def __init__(self) -> None:
         self._flooded: set[object] = set()
+        self.databases = 0
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.databases > _CROWDED_ABOVE
 
     def note(self, reader: object, is_flooded: bool) -> None:
         if is_flooded:
