@@ -162,3 +162,9 @@ def test_a_damaged_stream_is_refused_by_name_or_read(db, url):
             )
 
     survives()
+
+
+def test_a_migration_and_its_rollback_leave_the_columns_unclear():
+    before, now = {1: "id", 2: "junk", 3: "name"}, {1: "id", 3: "name"}
+    assert 3 not in find_places([1, 3], ["id", "nick", "name"], before, now)
+    assert find_places([1, 3], ["id", "junk", "name"], before, {}) == {1: 0, 3: 2}

@@ -10,6 +10,7 @@ from helpers import (
     capture_from_log,
     changes,
     cli,
+    get,
     in_thread,
     kafka_proxy,
     one,
@@ -20,7 +21,7 @@ from helpers import (
 )
 from stack.late_proxy import Hold, LateProxy, Request
 from stack.postgres import Postgres, sql
-from stack.process import wait_for
+from stack.process import free_port, wait_for
 
 COMPACTED = {"cleanup.policy": "compact"}
 
@@ -223,11 +224,12 @@ def test_what_is_missing_is_named_with_its_fix(db, url, kafka, topic, start_rela
     db.execute(f"CREATE ROLE {role} LOGIN; SELECT relay.grant('run', '{role}')")
     as_role, environment = url.replace("postgres@", f"{role}@"), {"RELAY_KAFKA_BOOTSTRAP_SERVERS": kafka.bootstrap}
     assert f"ALTER ROLE {role} REPLICATION" in cli("check", url=as_role, code=1, RELAY_QUEUES=topic, **environment)
-    start_relay(url=as_role)
+    start_relay(url=as_role, http=f"127.0.0.1:{(port := free_port())}")
     wait_for(lambda: "log_unreadable" in problems(db))
     db.execute(f"ALTER ROLE {role} REPLICATION; INSERT INTO t VALUES (1, 'x')")
     assert changes(kafka, topic, 1) == [("1", "insert", {"a": "x"})]
     wait_for(lambda: problems(db) == [])
+    assert all(f"\nrelay_slot_{name}" in get(port, "/metrics")[1] for name in ("lag_bytes", "held_bytes", "lost"))
     assert "outbox_relay_" in cli("status", url=as_role)
 
 

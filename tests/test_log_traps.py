@@ -134,3 +134,39 @@ def test_a_lost_slot_is_reported_and_never_skipped(db, url, kafka, topic, start_
         assert "has stopped" in cli("backfill", "u", url=url, code=2)
         db.execute("SELECT relay.backfill('t')")
         assert changes(kafka, topic, 1) == [("1", "backfill", {"id": 1})]
+
+
+def test_a_restore_keeps_a_trigger_and_stops_a_capture_from_the_log(postgres, db, url):
+    db.execute("CREATE TABLE line (id int PRIMARY KEY, gone int, name text, secret text); ALTER TABLE line DROP gone")
+    db.execute("SELECT relay.capture('line', 'trigger', '{name}')")
+    capture_from_log(url, "line", "log", "name")
+    postgres.tool("pg_dump", "-Fc", "-f", postgres.folder / "dump", url)
+    db.execute("DROP SCHEMA relay CASCADE; DROP TABLE line; DROP PUBLICATION outbox_relay")
+    postgres.tool("pg_restore", "--exit-on-error", "-d", url, postgres.folder / "dump")
+    db.execute("INSERT INTO line VALUES (1, 'public', 'private'); DELETE FROM line")
+    assert "slot_lost" in problems(db)
+    assert "secret" not in status_text(db)
+    cli("uncapture", "line", url=url)
+    assert rows(db, "SELECT queue, payload FROM relay.messages ORDER BY seq") == [
+        ("trigger", {"name": "public"}),
+        ("trigger", None),
+    ]
+    assert rows(db, "SELECT * FROM pg_replication_slots") == []
+
+
+def test_no_old_row_is_made_up_and_a_dropped_tables_changes_still_go(db, url):
+    db.execute(
+        "CREATE TABLE p (id int PRIMARY KEY, a text) PARTITION BY RANGE (id); CREATE TABLE t (LIKE p INCLUDING ALL)"
+    )
+    capture_from_log(url, "p", "audit", "a", envelope=True)
+    capture_from_log(url, "t", "q", "a")
+    db.execute("CREATE TABLE later PARTITION OF p DEFAULT; INSERT INTO p VALUES (1, 'x'); DELETE FROM p")
+    table = one(db, "SELECT 't'::regclass::oid")
+    db.execute("INSERT INTO t VALUES (1, 'x')")
+    db.execute("DROP TABLE t")
+    cli("uncapture", table, url=url)
+    assert rows(db, "SELECT queue, headers ->> 'op' FROM relay.messages ORDER BY 1") == [
+        ("audit", "insert"),
+        ("q", "insert"),
+    ]
+    assert "row_unsent" in problems(db)

@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -15,8 +16,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from helpers import QUICK, ROOT, fill, get, in_thread, kafka_proxy, send, wait_drained, wait_states
 from relay.config.model import Config
 from relay.daemon import health, service
+from relay.daemon.commons import Commons
 from relay.delivery.instruments import Instruments
 from relay.delivery.pipeline import Pipeline
+from relay.kafka.topics import Topics
 from stack import tools
 from stack.process import Program, free_port, wait_for
 from stack.proxy import Proxy
@@ -90,6 +93,15 @@ def test_one_trace_runs_from_send_through_the_relay_to_the_handlers(db, url, kaf
         key=str,
     )
     assert len({span.trace_id for span in otlp.spans}) == 2
+    assert all(
+        [link.span_id for link in span.links] == [span.parent_span_id]
+        for span in otlp.spans
+        if span.name.startswith(("send", "process"))
+    )
+    grouped = [
+        span.name for span in otlp.spans if any(a.key == "messaging.consumer.group.name" for a in span.attributes)
+    ]
+    assert grouped == [f"process {topic}"]
     [failed] = [span for span in otlp.spans if span.name == "process pull"]
     assert {a.key: a.value.string_value for a in failed.attributes}["error.type"] == "ValueError"
     assert otlp.metrics["relay.published"].sum.data_points[0].as_int == 4
@@ -106,9 +118,9 @@ def test_a_backlog_shares_its_spans_and_leaves_no_sampled_trace_out(db, topic, s
     daemon = start_relay(environment=otlp.settings)
     wait_drained(db)
     daemon.stop()
-    traced = [int.from_bytes(each.trace_id) for span in otlp.spans for each in (span, *span.links)]
+    traced = [int.from_bytes(each.trace_id) for span in otlp.spans for each in span.links]
     assert sorted(traced) == list(range(10, 10101, 10))
-    assert max(len(span.links) for span in otlp.spans) == 127
+    assert max(len(span.links) for span in otlp.spans) == 128
 
 
 def test_prometheus_scrapes_what_the_alert_rules_need(db, kafka, topic, start_relay, stack, tmp_path):
@@ -148,6 +160,17 @@ def test_prometheus_scrapes_what_the_alert_rules_need(db, kafka, topic, start_re
     assert values("relay_publish_delay_seconds_count")[topic] >= 1
 
 
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_otel_settings_stop_neither_delivery_nor_metrics(db, topic, start_relay, is_disabled):
+    port, endpoint = free_port(), f"http://127.0.0.1:{free_port()}"
+    environment = {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", "OTEL_EXPORTER_OTLP_ENDPOINT": endpoint}
+    daemon = start_relay(environment=environment | {"OTEL_SDK_DISABLED": str(is_disabled)}, http=f"127.0.0.1:{port}")
+    send(db, topic)
+    wait_drained(db)
+    assert "relay_published_total{" in get(port, "/metrics")[1]
+    assert ("install the grpc extra" in daemon.log) != is_disabled
+
+
 def test_labels_are_bounded(db, topic, start_relay):
     port = free_port()
     db.execute("INSERT INTO relay.outbox (queue, payload) SELECT E'q\"\\n' || n, '1' FROM generate_series(1, 300) n")
@@ -174,15 +197,16 @@ def test_readyz_follows_the_servers_and_healthz_does_not(postgres, url, kafka, s
 
 def test_healthz_fails_once_the_pipeline_has_hung(url, kafka, monkeypatch, stack):
     config = Config(database={"url": url}, kafka={"bootstrap.servers": kafka.bootstrap}, routes=[{"queue": "*"}])
-    daemon, released = service.Service(config, Instruments(is_tracing=False), is_once=False), threading.Event()
+    commons = Commons(stack.enter_context(closing(Topics(config.kafka))))
+    daemon, released = service.Service(config, commons, Instruments(is_tracing=False), is_once=False), threading.Event()
     stack.callback(in_thread(daemon.run, True).result)
     stack.callback(released.set)
     stack.callback(daemon.stop)
-    wait_for(lambda: health.readyz(daemon) == (True, ["ok"]))
-    assert health.healthz(daemon.hang()) == (True, ["ok"])
+    wait_for(lambda: health.readyz({"": daemon}) == (True, ["ok"]))
+    assert health.healthz({"": daemon}) == (True, ["ok"])
     monkeypatch.setattr(service, "_HUNG_AFTER", 2)
     monkeypatch.setattr(Pipeline, "step", lambda _: released.wait())
-    wait_for(lambda: health.healthz(daemon.hang()) == (False, ["a thread has hung"]))
+    wait_for(lambda: health.healthz({"": daemon}) == (False, ["a thread has hung"]))
 
 
 @pytest.mark.parametrize("form", ["text", "json"])
@@ -198,3 +222,13 @@ def test_logs_hold_no_payload_or_key_and_cannot_be_forged(db, start_relay, form)
     events = [json.loads(line)["event"] if form == "json" else line.split()[2] for line in lines]
     assert events == ["relay.started", "lanes.changed", "publish.failed", "relay.stopped"]
     assert form == "text" or json.loads(lines[2])["queue"] == queue
+
+
+def test_a_tombstones_span_says_so(db, topic, start_relay, otlp):
+    headers = f'{{"traceparent": "00-{"1" * 32}-{"2" * 16}-01"}}'
+    db.execute("SELECT relay.send(%s, key => 'k', tombstone => true, headers => %s)", [topic, headers])
+    relay = start_relay(environment=otlp.settings)
+    wait_drained(db)
+    relay.stop()
+    [span] = otlp.spans
+    assert any(a.key == "messaging.kafka.message.tombstone" and a.value.bool_value for a in span.attributes)

@@ -114,6 +114,7 @@ def test_everything_stored_is_whole_and_no_sender_fails(old, db, url, kafka, sta
     sql(as_role["receive"], "SELECT relay.ack(%s)", [token])
     assert rows(db, "SELECT relay.first_seen('s', 'id'), relay.is_newer('s', 'k', 5)") == [(False, False)]
     db.execute("INSERT INTO t VALUES (1)")
+    assert one(db, "SELECT headers ->> 'op' FROM relay.messages WHERE queue = %s", captured) == "insert"
     kafka.configure_topic(small, "max.message.bytes", 10_000)
     cli("retry", "--queue", small, "--yes", url=as_role["admin"])
     wait_drained(db, left=9)
@@ -162,7 +163,8 @@ def test_a_senders_calls_grants_and_functions_survive(db, url):
 def test_the_upgrade_gives_way_to_an_open_sender_and_rewrites_no_table(db, url, connect):
     files = "SELECT array_agg(relfilenode ORDER BY oid) FROM pg_class WHERE oid = ANY (%s)"
     stored = one(
-        db, "SELECT array_agg(oid) FROM pg_class WHERE relnamespace = 'relay'::regnamespace AND relkind IN ('r', 'i')"
+        db,
+        "SELECT array_agg(oid) FROM pg_class WHERE relnamespace = 'relay'::regnamespace AND relkind IN ('r', 'i') AND relname <> 'captures_pkey'",
     )
     before = one(db, files, stored)
     slow, migrator = connect(), connect(autocommit=True)
@@ -175,3 +177,14 @@ def test_the_upgrade_gives_way_to_an_open_sender_and_rewrites_no_table(db, url, 
     slow.commit()
     assert migrating.result(30).version == 1
     assert (one(db, files, stored), one(db, "SELECT count(*) FROM relay.messages")) == (before, 2)
+
+
+def test_an_old_trigger_that_could_not_be_renewed_sends_no_other_column(db, url):
+    db.execute(
+        "CREATE TABLE t (id int PRIMARY KEY, name text, other text); SELECT relay.capture('t', 'q', '{name,other}')"
+    )
+    db.execute("ALTER TABLE t RENAME name TO moved; ALTER TABLE t ADD name text DEFAULT 'private'")
+    assert "t keeps its old trigger" in cli("migrate", url=url)
+    db.execute("INSERT INTO t VALUES (1, 'public', 'o'); ALTER TABLE t DROP other CASCADE; INSERT INTO t VALUES (2)")
+    assert rows(db, "SELECT payload FROM relay.messages") == [({"name": "public", "other": "o"},)]
+    assert "a captured column has been dropped" in cli("status", url=url, code=1)

@@ -14,7 +14,7 @@ from relay.config.model import Database
 from relay.errors import RelayError
 from relay.store import capturing, streaming
 from relay.store.capturing import Via, Wanted
-from relay.store.connection import Direct
+from relay.store.connection import Direct, connect
 from relay.store.errors import describe
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _GIVING_WAY = (
 
 def capture(caller: Direct, database: Database, wanted: Wanted) -> bool:
     """False if the table was captured just so already."""
-    with _turn(caller):
+    with _turn(caller, database):
         if capturing.is_captured(caller, wanted):
             return False
         capturing.check(caller, wanted)
@@ -45,7 +45,7 @@ def capture(caller: Direct, database: Database, wanted: Wanted) -> bool:
 
 def uncapture(caller: Direct, database: Database, table: str, queue: str | None) -> list[str]:
     """Returns the queues. What was committed before it returns is still sent."""
-    with _turn(caller):
+    with _turn(caller, database):
         return _change(caller, database, table, queue, partial(capturing.end, caller, table, queue))
 
 
@@ -64,14 +64,15 @@ def renew_old(caller: Direct) -> Iterator[str]:
 
 
 @contextmanager
-def _turn(caller: Direct) -> Iterator[None]:
-    """However it ends, no slot is left that nothing uses."""
-    capturing.take_turn(caller)
-    try:
-        yield
-    finally:
-        if streaming.slot(caller) and not capturing.has_log_captures(caller):
-            _drop_slot(caller)
+def _turn(caller: Direct, database: Database) -> Iterator[None]:
+    """However it ends, no slot is left that nothing uses. It outlasts the caller's transactions."""
+    with connect(database) as connection, connection.transaction():
+        capturing.take_turn(Direct(connection))
+        try:
+            yield
+        finally:
+            if streaming.slot(caller) and not capturing.has_log_captures(caller):
+                _drop_slot(caller)
 
 
 def _change(caller: Direct, database: Database, table: str, queue: str | None, change: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """Puts each problem that relay.status() finds into words, with its fix."""
 
+import re
 from collections.abc import Callable
 from shlex import quote
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from relay.store.operating import Problem
 from relay.trouble import Kind
 
 _SHOWN_AS_STUCK = 5  # of each queue
+_ADVISED_COMMAND = re.compile(r"`relay (?!run\b|worker\b)[a-z-]+")
 _RESUMES = "the relay resumes by itself"
 _BACKFILL_AGAIN = (
     "then `relay backfill --restart`. Rows that went without a message stay downstream until you delete them"
@@ -226,3 +228,8 @@ _EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
         "if no `relay capture` is running, run it again; or `relay uncapture` any table, which drops the slot",
     ),
 }
+
+
+def aimed_at(database: str, advice: str) -> str:
+    """A command that is advised for one database must not act on them all."""
+    return _ADVISED_COMMAND.sub(rf"\g<0> --database {database}", advice) if database else advice

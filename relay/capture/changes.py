@@ -86,6 +86,7 @@ class Shape:
         self._renderers: dict[int, Renderer] = {p: renderer(types[relation.columns[p].type]) for p in places.values()}
         self._width = len(names)
         self._has_envelope = capture.has_envelope
+        self._has_full_identity = capture.has_full_identity
         self._stamp = Stamp(capture)
 
     def changes(self, logged: Iterable[Logged]) -> list[Change]:
@@ -115,9 +116,11 @@ class Shape:
                 rows.append((number, transaction, "insert", after, None, after))
         return rows
 
-    def _whole(self, before: Values | None, is_whole: bool) -> Values | None:
-        """Marks what the log has left out of an old row."""
-        if is_whole or before is None:
+    def _whole(self, before: Values | None, is_called_whole: bool) -> Values | None:
+        """Marks what the log has left out of an old row. It calls a partition's bare key whole if the root is FULL."""
+        if before is None or (is_called_whole and self._has_full_identity):
+            return before
+        if is_called_whole and sum(value is not None for value in before) > len(self._key_places):
             return before
         return [value if place in self._key_places else UNCHANGED for place, value in enumerate(before)]
 

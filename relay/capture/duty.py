@@ -22,7 +22,7 @@ from relay.store.session import Session
 from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles
 
-_CLAIM_GAP = 0.5
+_CLAIM_GAP, _CLAIM_GAP_AMONG_MANY = 0.5, 3
 _STAND_BACK_FOR = 3  # after an error that needs an operator, so that another relay gets a turn
 _FAILURES_TO_TELL = 3  # fewer can be a connection that was closed
 _LOOK_GAP = 0.05
@@ -61,11 +61,13 @@ class Duty:
             self._reader = None
         if claimed := streaming.claim(caller, self._me):
             self._reader = Reader(self._me, outlet.config.database, claimed, outlet.config.lease, outlet)
-            self._thread = threading.Thread(target=self._read, args=(self._reader,), name="reader", daemon=True)
+            self._thread = threading.Thread(
+                target=logs.inheriting(self._read), args=(self._reader,), name="reader", daemon=True
+            )
             self._thread.start()
         else:
             self._troubles.set(_PART)
-        return _CLAIM_GAP
+        return _CLAIM_GAP_AMONG_MANY if outlet.config.name else _CLAIM_GAP
 
     def stop(self) -> None:
         self._is_stopping = True

@@ -23,7 +23,7 @@ from relay.store.session import Session
 from relay.store.streaming import Claimed, Spilled
 
 _TEND_GAP = 1
-_READ_WAIT = 0.1
+_READ_WAIT = 0.25
 _LOOK_GAP = 0.005
 _OPEN_GAP = 1  # between two tries at going straight to Kafka again
 _WAIT_FOR_THE_OUTBOX = 0.25  # under steady writes it is empty only if the reader stands back

@@ -94,8 +94,10 @@ class Straight:
         session = Session(outlet.config.database)
         self.ledger = DatabaseLedger(me, session, settings.id_prefix(kafka), _receipts, is_of_log=True)
         shared = Shared(kafka, outlet.topics, self.ledger, Throttle(), self._may_send, self._news.set)
+        plain = PlainPublisher[Parcel](kafka, outlet.topics, self._may_send, self._news.set)
+        plain.warm_up()
         self._publishers: dict[Delivery, Publisher[Parcel]] = {
-            Delivery.at_least_once: PlainPublisher(kafka, outlet.topics, self._may_send, self._news.set),
+            Delivery.at_least_once: plain,
             Delivery.exactly_once: TransactionalPublisher(shared),
         }
         # Since the caller last recorded its position, and cleared them.
@@ -208,7 +210,9 @@ class Straight:
             self.pending.add(flight.pending)
         if flight.failure is None:
             self.published[parcel.queue] += flight.count
-            self._outlet.instruments.published(parcel.queue, flight.count, parcel.changes[0][TRANSACTION].committed_at)
+            self._outlet.instruments.count_published(
+                parcel.queue, flight.count, parcel.changes[0][TRANSACTION].committed_at
+            )
             return
         parcel.tries += 1
         has_queue_failed = any(other.queue == parcel.queue for other in self._failed)

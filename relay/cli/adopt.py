@@ -7,10 +7,10 @@ import tenacity
 import typer
 
 from relay.admin.words import count
-from relay.cli.options import AsJson, ConfigFile, database, print_json
+from relay.cli.databases import Link, Outcome, on_each, report
+from relay.cli.options import AsJson, ConfigFile, DatabaseGlob
 from relay.errors import RelayError
 from relay.store import adopting
-from relay.telemetry.logs import printable
 
 _LAYOUT, _CONNECT, _PENDING = "How a row becomes a message", "As your connector has it", "Rows that are there already"
 
@@ -30,6 +30,7 @@ def _option(name: str, metavar: str | None, panel: str, help: str) -> Any:
 def adopt(
     table: Annotated[str, typer.Argument(metavar="TABLE", help="Your outbox table, named as in SQL.")],
     config: ConfigFile = None,
+    database: DatabaseGlob = None,
     preset: Annotated[
         str | None, _option("--preset", "debezium", _LAYOUT, "The layout of Debezium's outbox event router.")
     ] = None,
@@ -60,18 +61,17 @@ def adopt(
     columns = queue, payload, key, id, headers, _header_columns(header or [])
     layout = adopting.Layout(preset, *columns, key_converter, value_converter, False if no_schemas else None)
     order = [name.strip() for name in order_by.split(",") if name.strip()]
-    name, sent = printable(table), 0
-    with database(config) as caller:
+
+    def work(link: Link) -> Outcome:
         if undo:
-            was_adopted = _giving_way(adopting.unadopt, caller, table)
-            said = f"The rows of {name} are no longer sent." if was_adopted else f"{name} was not adopted."
+            sent, was_adopted = 0, _giving_way(adopting.unadopt, link, table)
+            said = f"The rows of {table} are no longer sent." if was_adopted else f"{table} was not adopted."
         else:
-            sent = _giving_way(adopting.adopt, caller, table, layout, pending, order)
-            said = f"Each row inserted into {name} is now sent. Brought in: {count(sent, 'pending row')}."
-    if as_json:
-        print_json({"table": table, "adopted": not undo, "sent": sent})
-    else:
-        print(said)
+            sent = _giving_way(adopting.adopt, link, table, layout, pending, order)
+            said = f"Each row inserted into {table} is now sent. Brought in: {count(sent, 'pending row')}."
+        return Outcome([said], {"table": table, "adopted": not undo, "sent": sent})
+
+    report(on_each(config, database, work), as_json)
 
 
 def _header_columns(pairs: list[str]) -> dict[str, str]:

@@ -14,7 +14,10 @@ from relay.store.queries import Caller
 _PANEL = "Select messages"
 ById = Annotated[UUID | None, typer.Option("--id", help="This message.", rich_help_panel=_PANEL)]
 ByQueue = Annotated[str | None, typer.Option("--queue", help="A queue's name, or a glob.", rich_help_panel=_PANEL)]
-ByKey = Annotated[str | None, typer.Option("--key", help="This key.", rich_help_panel=_PANEL)]
+ByKey = Annotated[
+    str | None,
+    typer.Option("--key", help="This key: its text, or its bytes in hex, as in bytes:00ff.", rich_help_panel=_PANEL),
+]
 ByState = Annotated[State | None, typer.Option("--state", help="This state.", rich_help_panel=_PANEL)]
 Since = Annotated[
     str | None,

@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from relay.cli.options import ConfigFile
+from relay.cli.options import ConfigFile, DatabaseGlob, chosen
 from relay.cli.run import LogFormat
-from relay.config.loading import load
-from relay.config.model import DatabaseConfig, address
+from relay.config.model import address
 from relay.errors import RelayError
 from relay.telemetry import logs
 
 
 def web(
     config: ConfigFile = None,
+    database: DatabaseGlob = None,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to serve the page.")] = "127.0.0.1:9470",
     read_only: Annotated[bool, typer.Option("--read-only", help="Show everything, and change nothing.")] = False,
     log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
@@ -31,6 +31,6 @@ def web(
             f"the page needs {error.name}: install outbox-relay with its extra `web`, "
             'as with `pip install ".[web]"` in its folder'
         ) from None
-    databases = {"": load(DatabaseConfig, config).database}
+    databases = chosen(config, database)
     logs.configure(as_json=log_format is LogFormat.json)
     serve(databases, where, os.environ.get("RELAY_WEB_TOKEN", "").strip() or None, read_only)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from typing import NamedTuple
 from uuid import UUID, uuid4
 
 import psycopg
@@ -18,15 +19,18 @@ import psycopg
 from relay.capture.duty import Duty, read_to_the_end
 from relay.capture.straight import Outlet
 from relay.config.model import Config
+from relay.daemon.commons import Commons
 from relay.daemon.heartbeat import Heartbeat
 from relay.daemon.maintenance import Maintenance
 from relay.delivery.archiver import archive_all
 from relay.delivery.instruments import Instruments
 from relay.delivery.once import Once
 from relay.delivery.pipeline import Pipeline, Surroundings
+from relay.errors import SchemaError
 from relay.store import membership, schedules, schema
 from relay.store.retrying import DATABASE_ERRORS, Persistence
 from relay.store.session import Session
+from relay.store.sharing import Connections, SharedSession
 from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles
 
@@ -37,9 +41,22 @@ _GAP_BEFORE_REJOINING = 0.1
 _EXPLAINS_NO_LEASE = {Kind.database_unreachable, Kind.database_busy, Kind.database_error, Kind.schema}
 
 
+class TwinError(SchemaError):
+    """The schema is in use under another name in this process."""
+
+
+class _Parts(NamedTuple):
+    pipeline: Pipeline
+    heartbeat: Heartbeat
+    maintenance: Maintenance
+    duty: Duty
+
+
 class Service:
-    def __init__(self, config: Config, instruments: Instruments, is_once: bool) -> None:
+    def __init__(self, config: Config, commons: Commons, instruments: Instruments, is_once: bool) -> None:
         self._config = config
+        self._commons = commons
+        self._connections = Connections(config.database, self._is_busy) if config.name else None
         self._instruments = instruments
         self._is_once = is_once
         self._patience = config.lease.total_seconds() + _TAKE_OVER_MARGIN
@@ -58,8 +75,8 @@ class Service:
             while not self._stopping.is_set():
                 me = self._join(is_first)
                 is_first = False
-                with self._parts(me) as (pipeline, heartbeat, maintenance):
-                    undelivered = self._deliver(pipeline, heartbeat, maintenance)
+                with self._parts(me) as parts:
+                    undelivered = self._deliver(*parts)
                 if undelivered is not None:
                     for queue, count in undelivered.items():
                         logs.event("queue.undelivered", logging.ERROR, queue=queue, count=count)
@@ -68,6 +85,9 @@ class Service:
         except DATABASE_ERRORS:
             if not self._stopping.is_set():
                 raise
+        finally:
+            if self._connections:
+                self._connections.close()
         return not self._is_once
 
     def stop(self, is_in_a_hurry: bool = True) -> None:
@@ -96,6 +116,18 @@ class Service:
         queues = list(running[0].queues.open.values()) if (running := self._running) else []
         return {queue.name: queue.lanes.usable.bit_count() for queue in queues}
 
+    def session(
+        self, persistence: Persistence | None = None, timeout: float = 15, is_bulky: bool = False, fetches: bool = False
+    ) -> Session:
+        """For any part but the heartbeat, which must wait for no other. Among many databases they take turns."""
+        if self._connections:
+            return SharedSession(self._connections, persistence, is_bulky or fetches, fetches)
+        return Session(self._config.database, persistence, timeout, is_bulky or fetches)
+
+    def _is_busy(self) -> bool:
+        running = self._running
+        return running is not None and running[0].fetcher.is_busy
+
     def _join(self, is_first: bool) -> UUID:
         config, me = self._config, uuid4()
         with closing(Session(config.database)) as session:
@@ -104,6 +136,8 @@ class Service:
                 schema.require(session)
                 routes = [route.queue for route in config.routes]
                 membership.join(session, me, f"{socket.gethostname()}:{os.getpid()}", routes, config.lease)
+                if config.name:
+                    self._refuse_a_twin(session, me)
 
             try:
                 join()
@@ -113,60 +147,70 @@ class Service:
                 self._persistence("joining", self._troubles, self._stopping)(join)
         return me
 
+    def _refuse_a_twin(self, session: Session, me: UUID) -> None:
+        """Two addresses can lead to one database. It shows when this process is among the members twice."""
+        names, name = self._commons.names, self._config.name
+        members = membership.renew(session, me, self._config.lease, reaches_kafka=True, is_able=True, troubles=[])
+        with self._commons.joining:
+            twin = next((names[each.id] for each in members if names.get(each.id, name) != name), None)
+            if twin is None:
+                names[me] = name
+                return
+        membership.leave(session, me)
+        raise TwinError(f"this is the same database as {twin}, which is served: give each database one name")
+
     @contextmanager
-    def _parts(self, me: UUID) -> Iterator[tuple[Pipeline, Heartbeat, Maintenance]]:
+    def _parts(self, me: UUID) -> Iterator[_Parts]:
         config, wake, ended = self._config, self._wake, threading.Event()
         troubles = self._troubles = Troubles()
         persistence = partial(self._persistence, troubles=troubles, stop=ended)
         heartbeat = Heartbeat(me, config.lease, Session(config.database), persistence("heartbeat"), wake.set)
+
+        def new_outlet() -> Outlet:
+            term = heartbeat.lease.term
+            topics = self._commons.topics
+            return Outlet(config, topics, self._instruments, lambda: heartbeat.lease.holds(term) and not ended.is_set())
+
+        duty = Duty(me, new_outlet, troubles)
         maintenance = Maintenance(
-            config.database,
+            self.session(is_bulky=True),
             troubles,
             lambda: pipeline.fetcher.is_draining,
             lambda caller: pipeline.survey.step(caller),
-            lambda caller: self._duty.step(caller),
+            duty.step,
             wake.set,
         )
         around = Surroundings(
             me,
             lambda: heartbeat.lease,
-            lambda part: Session(config.database, persistence(part), is_bulky=part == "fetcher"),
+            lambda part: self.session(persistence(part), fetches=part == "fetcher"),
+            self._commons.topics,
+            self._commons.room,
             troubles,
             self._instruments,
             wake,
             on_receipts=maintenance.chore.poke,
         )
         pipeline = Pipeline(config, around)
-
-        def new_outlet() -> Outlet:
-            term = heartbeat.lease.term
-            return Outlet(
-                config,
-                pipeline.topics,
-                self._instruments,
-                lambda: (
-                    not ended.is_set()
-                    and heartbeat.lease.term == term
-                    and time.monotonic() < heartbeat.lease.valid_until
-                ),
-            )
-
-        self._duty = Duty(me, new_outlet, troubles)
         troubles.on_change = heartbeat.chore.poke
         heartbeat.chore.start()
         maintenance.chore.start()
         self._running = pipeline, heartbeat
         try:
-            yield pipeline, heartbeat, maintenance
+            yield _Parts(pipeline, heartbeat, maintenance, duty)
         finally:
             self._running, self._troubles = None, Troubles()
             ended.set()
             pipeline.close()
             heartbeat.chore.stop()
             maintenance.chore.stop()
-            self._leave(me, pipeline, heartbeat)
+            with self._commons.joining:
+                self._commons.names.pop(me, None)
+            self._leave(me, heartbeat, max(pipeline.unanswered_for, duty.unanswered_for))
 
-    def _deliver(self, pipeline: Pipeline, heartbeat: Heartbeat, maintenance: Maintenance) -> dict[str, int] | None:
+    def _deliver(
+        self, pipeline: Pipeline, heartbeat: Heartbeat, maintenance: Maintenance, duty: Duty
+    ) -> dict[str, int] | None:
         """Returns what --once has left undelivered, if that is what ended it."""
         with closing(
             Session(self._config.database, self._persistence("once", self._troubles, self._stopping))
@@ -189,9 +233,9 @@ class Service:
                     pipeline.finish(lambda: time.monotonic() if once.remaining else self._flights_deadline)
                     return once.remaining
         self._stepped_at = math.inf
-        self._duty.stop()
+        duty.stop()
         pipeline.finish(lambda: self._flights_deadline)
-        self._duty.wait(lambda: self._flights_deadline)
+        duty.wait(lambda: self._flights_deadline)
         return None
 
     def _is_in_the_way(self, pipeline: Pipeline, heartbeat: Heartbeat) -> bool:
@@ -206,13 +250,13 @@ class Service:
         holds_lanes = any(queue.lanes.held for queue in pipeline.queues.open.values())
         return is_cheap and holds_lanes and any(member.is_able for member in heartbeat.lease.members)
 
-    def _leave(self, me: UUID, pipeline: Pipeline, heartbeat: Heartbeat) -> None:
+    def _leave(self, me: UUID, heartbeat: Heartbeat, unanswered_for: float) -> None:
         """If the database is away, the lease runs out instead, and the next relay archives."""
         with suppress(*DATABASE_ERRORS), closing(Session(self._config.database)) as session:
-            if seconds := max(pipeline.unanswered_for, self._duty.unanswered_for):
+            if unanswered_for:
                 # Whoever took the lanes now would publish newer messages before the broker reads those.
-                logs.event("lanes.kept", logging.WARNING, seconds=math.ceil(seconds))
-                heartbeat.renew_for(session, timedelta(seconds=seconds) + self._config.lease)
+                logs.event("lanes.kept", logging.WARNING, seconds=math.ceil(unanswered_for))
+                heartbeat.renew_for(session, timedelta(seconds=unanswered_for) + self._config.lease)
             else:
                 membership.leave(session, me)
             if self._stopping.is_set():

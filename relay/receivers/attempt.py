@@ -116,7 +116,8 @@ class Attempts:
     async def _call(self, job: Job, message: Message, *tx: object) -> None:
         _end_if_abandoned(job)
         job.called_at = time.monotonic()
-        with traces.processing("postgresql" if job.tokens else "kafka", message.queue, message.id, message.headers):
+        traced = traces.Traced(message.id, message.headers, message.tombstone)
+        with traces.processing("postgresql" if job.tokens else "kafka", message.queue, traced, job.consumer_group):
             result = job.handler.function(*tx, message)
             if job.handler.is_async:
                 result = await result

@@ -81,7 +81,7 @@ class Inbox(Receiver):
 
         def register(function: F) -> F:
             handler = Handler(topic, function, *limits, count("batch", batch))
-            subscription = Subscription(scope_of(self._group, topic), handler, *rules)
+            subscription = Subscription(self._group, scope_of(self._group, topic), handler, *rules)
             self._add_handler(handler, *([_source(retry_queue, subscription)] if retry_queue else []))
             self._subscriptions[topic] = subscription
             return function

@@ -149,7 +149,7 @@ class Partition:
         messages = list(islice(self.records, size))
         messages[0].attempts = self._failures + 1
         lapses = 0 if self._is_proven else self._lapses or 0
-        self.job = Job(rules.handler, messages, self._end, claim=rules.claim, lapses=lapses)
+        self.job = Job(rules.handler, messages, self._end, claim=rules.claim, lapses=lapses, consumer_group=rules.group)
         self._parts.slots.add([self.job])
 
     def _end(self, job: Job, outcome: Outcome) -> None:

@@ -20,6 +20,7 @@ Version = int | float | Decimal | datetime | str
 
 @dataclass
 class Subscription:
+    group: str
     scope: str
     handler: Handler
     dedupe: Callable[[Any], object] | None

@@ -25,7 +25,7 @@ class Backfilled(NamedTuple):
 
 
 def take_turn(caller: Caller) -> None:
-    """Waits for any other command that is changing captures. The turn lasts as long as the connection."""
+    """Waits for any other command that is changing captures. The turn lasts as long as the transaction."""
     caller.call("lock_captures")
 
 

@@ -31,6 +31,7 @@ class Capture(NamedTuple):
     layout: dict[int, str]  # the table's columns, at a time no later than the recorded position
     layout_now: dict[int, str]
     is_off_limits: bool  # its queue is paused, or a pull queue
+    has_full_identity: bool  # in every partition
 
 
 class Captures(NamedTuple):

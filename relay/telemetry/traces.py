@@ -1,7 +1,8 @@
 """Spans by OpenTelemetry's messaging conventions. The context travels in each message's `traceparent` header."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -16,26 +17,38 @@ _propagator = TraceContextTextMapPropagator()
 _KINDS = {"create": SpanKind.PRODUCER, "send": SpanKind.CLIENT, "process": SpanKind.CONSUMER}
 
 
+class Traced(NamedTuple):
+    id: str | None
+    headers: Headers
+    is_tombstone: bool = False
+
+
 def is_active() -> bool:
     return trace.get_current_span().get_span_context().is_valid
 
 
 def start(
-    operation: str, system: str, destination: str, message_id: str | None, headers: Headers, *others: Headers
+    operation: str, system: str, destination: str, messages: Sequence[Traced], consumer_group: str | None = None
 ) -> Span:
-    """A span under the one that the headers name, or else under the current one. It links to the others' spans."""
-    attributes: dict[str, str | int] = {
+    """A span under the one that the first message names, or else under the current one. It links to each one's."""
+    attributes: dict[str, str | int | bool] = {
         "messaging.system": system,
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": destination,
     }
+    first, *others = messages
     if others:
-        attributes["messaging.batch.message_count"] = 1 + len(others)
-    elif message_id:
-        attributes["messaging.message.id"] = message_id
-    links = [Link(trace.get_current_span(_context(other)).get_span_context()) for other in others]
-    return _tracer.start_span(f"{operation} {destination}", _context(headers), _KINDS[operation], attributes, links)
+        attributes["messaging.batch.message_count"] = len(messages)
+    elif first.id:
+        attributes["messaging.message.id"] = first.id
+    if first.is_tombstone and system == "kafka" and not others:
+        attributes["messaging.kafka.message.tombstone"] = True
+    if consumer_group is not None:
+        attributes["messaging.consumer.group.name"] = consumer_group
+    contexts = [_context(message.headers) for message in messages]
+    links = [Link(trace.get_current_span(context).get_span_context()) for context in contexts if context]
+    return _tracer.start_span(f"{operation} {destination}", contexts[0], _KINDS[operation], attributes, links)
 
 
 def _context(headers: Headers) -> Context | None:
@@ -54,18 +67,20 @@ def end(span: Span, error_type: str | None = None) -> None:
 
 def creation_headers(queue: str, message_id: str | None) -> dict[str, str]:
     """Records that a message was created, and returns the headers that carry the trace on."""
-    span = start("create", "postgresql", queue, message_id, {})
+    span = start("create", "postgresql", queue, [Traced(message_id, {})])
     headers: dict[str, str] = {}
     _propagator.inject(headers, trace.set_span_in_context(span))
     span.end()
     return headers
 
 
-def processing(system: str, destination: str, message_id: str | None, headers: Headers) -> AbstractContextManager[None]:
+def processing(
+    system: str, destination: str, message: Traced, consumer_group: str | None
+) -> AbstractContextManager[None]:
     # Even a span that records nothing costs a tenth of a quick handler.
-    if "traceparent" not in headers and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+    if "traceparent" not in message.headers and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         return nullcontext()
-    return _current(start("process", system, destination, message_id, headers))
+    return _current(start("process", system, destination, [message], consumer_group))
 
 
 @contextmanager

@@ -16,13 +16,17 @@ BEGIN ATOMIC
     SELECT source UNION SELECT relid FROM pg_partition_tree(source);
 END;
 
+-- The table's own name can be a built-in type's, such as line.
+CREATE OR REPLACE FUNCTION relay.row_type(source regclass) RETURNS regtype LANGUAGE sql STABLE
+RETURN (SELECT reltype FROM pg_class WHERE oid = source);
+
 -- The key's columns, then the payload's. `name` is the one in the payload, and `name_now` is null once the column has
 -- been dropped. A restore renumbers columns, so a trigger knows each by a function that depends on it.
 CREATE OR REPLACE FUNCTION relay.bound_columns(c relay.captures)
-RETURNS TABLE (place bigint, is_key boolean, name text, name_now text, type oid) LANGUAGE plpgsql STABLE AS $$
+RETURNS TABLE (place bigint, is_key boolean, name text, name_now text, type oid, modifier integer) LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
-    SELECT n, n <= c.key_size, c.columns[n - c.key_size], a.attname::text COLLATE "default", a.atttypid
+    SELECT n, n <= c.key_size, c.columns[n - c.key_size], a.attname::text COLLATE "default", a.atttypid, a.atttypmod
     FROM generate_series(1::bigint, c.key_size + cardinality(c.columns)) n
     LEFT JOIN pg_attribute a ON a.attrelid = c.source AND NOT a.attisdropped AND a.attnum = coalesce(c.attnums[n], (
         SELECT d.refobjsubid FROM pg_depend d

@@ -116,12 +116,12 @@ BEGIN
         JOIN pg_attribute a ON a.attrelid = c.source AND a.attname = n.name
     LOOP
         EXECUTE format('CREATE FUNCTION %s_%s(%s) RETURNS %s LANGUAGE sql IMMUTABLE RETURN ($1).%I',
-                       prefix, bound.place, c.source, bound.type, bound.name);
+                       prefix, bound.place, relay.row_type(c.source), bound.type, bound.name);
     END LOOP;
     EXECUTE format(
-        'CREATE FUNCTION %s_find(%s) RETURNS TABLE (address tid, writer xid, key text) LANGUAGE sql STABLE '
-        'BEGIN ATOMIC SELECT t.ctid, t.xmin, %s FROM %2$s t WHERE %4$s; END',
-        prefix, c.source, (relay.row_expressions(c, 't.%2$I')).key,
+        'CREATE FUNCTION %s_find(relay_row %s) RETURNS TABLE (address tid, writer xid, key text) LANGUAGE sql STABLE '
+        'BEGIN ATOMIC SELECT t.ctid, t.xmin, %s FROM %s t WHERE %s; END',
+        prefix, relay.row_type(c.source), (relay.row_expressions(c, 't.%2$I')).key, c.source,
         (SELECT string_agg(format('t.%I = ($1).%1$I', name), ' AND ') FROM unnest(keys) name));
     -- Never called. Its GROUP BY is valid only through the primary key, so PostgreSQL guards that key.
     EXECUTE format('CREATE FUNCTION %s_key() RETURNS tid LANGUAGE sql RETURN (SELECT t.ctid FROM %s t GROUP BY %s)',

@@ -144,11 +144,14 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.captures_of(source regclass, queue text) RETURNS SETOF relay.captures LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 BEGIN
-    RETURN QUERY SELECT * FROM relay.captures c WHERE c.source = source AND c.queue = coalesce(queue, c.queue)
-                 ORDER BY c.number FOR UPDATE;
-    IF NOT FOUND THEN
-        PERFORM relay.refuse(format('%s is not captured%s', source, ' to the queue ' || quote_literal(queue)));
-    END IF;
+    FOR attempt IN 1 .. 2 LOOP  -- the first misses one that is just being replaced
+        RETURN QUERY SELECT * FROM relay.captures c WHERE c.source = source AND c.queue = coalesce(queue, c.queue)
+                     ORDER BY c.number FOR UPDATE;
+        IF FOUND THEN
+            RETURN;
+        END IF;
+    END LOOP;
+    PERFORM relay.refuse(format('%s is not captured%s', source, ' to the queue ' || quote_literal(queue)));
 END $$;
 
 CREATE OR REPLACE FUNCTION relay.is_from_log(source regclass, queue text) RETURNS boolean LANGUAGE plpgsql STABLE AS $$

@@ -66,7 +66,7 @@ BEGIN
         sent := relay.send_rows(c, format('SELECT %s AS key, %s AS payload, NULL::text AS problem FROM %s',
                                           expressions.key, expressions.payload, locked), c.backfill_after, last);
     EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
-        sent := relay.send_rows(c, format('SELECT r.* FROM %s, relay.read_row(%s, ROW(t.*)::%s) r', locked, c.number, c.source),
+        sent := relay.send_rows(c, format('SELECT r.* FROM %s, relay.read_row(%s, ROW(t.*)::%s) r', locked, c.number, relay.row_type(c.source)),
                                 c.backfill_after, last);
     END;
     UPDATE relay.captures SET backfill_after = last, backfilled = backfilled + sent, backfill_done = last IS NULL

@@ -94,11 +94,18 @@ CREATE OR REPLACE FUNCTION relay.is_published(source regclass) RETURNS boolean L
 RETURN EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                WHERE p.pubname = 'outbox_relay' AND r.prrelid = source);
 
+-- The captured columns' types, with whatever of their modifiers can change a value.
+CREATE OR REPLACE FUNCTION relay.column_types(c relay.captures) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT type || CASE WHEN type = 'varchar'::regtype THEN '' ELSE ' ' || modifier END FROM relay.bound_columns(c));
+END $$;
+
 CREATE OR REPLACE FUNCTION relay.log_misfit(c relay.captures) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE
         WHEN NOT relay.is_published(c.source) THEN 'it is no longer in the publication outbox_relay'
-        WHEN ARRAY(SELECT type FROM relay.bound_columns(c)) <> c.types THEN 'a captured column has been given another type'
+        WHEN relay.column_types(c) <> c.types THEN 'a captured column has been given another type'
+        WHEN (SELECT relispartition FROM pg_class WHERE oid = c.source) THEN 'it has become a partition of another table'
         WHEN EXISTS (SELECT FROM pg_class WHERE oid = ANY (c.parts) AND relreplident <> 'f') THEN 'its replica identity is no longer FULL'
         WHEN EXISTS (SELECT FROM pg_class WHERE oid = ANY (c.parts) AND relpersistence <> 'p') THEN 'a partition is unlogged'
         ELSE 'its updates fail under REPLICA IDENTITY FULL: ' || relay.full_identity_obstacle(c.source)
@@ -128,9 +135,9 @@ BEGIN
         WHEN slot.name IS NULL THEN 'it has been dropped, or was left behind by a failover or a restore'
         WHEN slot.is_lost THEN 'PostgreSQL has removed the WAL that it needed, as max_slot_wal_keep_size lets it'
         WHEN slot.confirmed > s.lsn AND NOT slot.is_active THEN 'something else has read from it'
-        WHEN NOT EXISTS (SELECT FROM pg_publication p WHERE pubname = 'outbox_relay' AND pubinsert AND pubupdate AND pubdelete
+        WHEN NOT EXISTS (SELECT FROM pg_publication p WHERE oid = s.publication AND pubname = 'outbox_relay' AND pubinsert AND pubupdate AND pubdelete
                          AND pubtruncate AND pubviaroot AND to_jsonb(p) ->> 'pubgencols' IS DISTINCT FROM 'n')
-            THEN 'the publication outbox_relay has been dropped or changed'
+            THEN 'the publication outbox_relay has been dropped, changed or restored'
     END;
 END $$;
 
@@ -185,7 +192,8 @@ BEGIN
     EXECUTE 'CREATE PUBLICATION outbox_relay FOR TABLE relay.log_notes, relay.pauses, relay.queues WITH (publish_via_partition_root'
         || CASE WHEN current_setting('server_version_num')::integer >= 180000 THEN ', publish_generated_columns = stored)' ELSE ')' END;
     UPDATE relay.stream
-    SET slot = 'outbox_relay_' || left(replace(gen_random_uuid()::text, '-', ''), 12), counted = handled + margin, handled = handled + margin;
+    SET publication = (SELECT oid FROM pg_publication WHERE pubname = 'outbox_relay'),
+        slot = 'outbox_relay_' || left(replace(gen_random_uuid()::text, '-', ''), 12), counted = handled + margin, handled = handled + margin;
 END $$;
 
 -- It waits for the transactions that are writing now. From PostgreSQL 17 on, a standby can keep a copy of the slot.
@@ -220,11 +228,12 @@ BEGIN
     END IF;
     UPDATE relay.stream SET era = era + 1;
     UPDATE relay.captures SET era = (SELECT era FROM relay.stream), layout = relay.layout(c.source), since = relay.mark_log(),
-        (attnums, types) = (
-            SELECT array_agg(a.attnum ORDER BY n.place), array_agg(a.atttypid ORDER BY n.place)
+        attnums = (
+            SELECT array_agg(a.attnum ORDER BY n.place)
             FROM unnest(ARRAY(SELECT name FROM relay.primary_key(c.source)) || c.columns) WITH ORDINALITY n (name, place)
             JOIN pg_attribute a ON a.attrelid = c.source AND a.attname = n.name)
     WHERE number = c.number;
+    UPDATE relay.captures begun SET types = relay.column_types(begun) WHERE number = c.number;
 END $$;
 
 CREATE OR REPLACE FUNCTION relay.end_log_capture(c relay.captures) RETURNS void LANGUAGE plpgsql AS $$

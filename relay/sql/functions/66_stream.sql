@@ -64,7 +64,9 @@ BEGIN
         (SELECT coalesce(jsonb_agg(jsonb_build_object(
             'number', c.number, 'table', c.source::oid::bigint, 'queue', c.queue, 'names', c.columns, 'attnums', c.attnums,
             'has_envelope', c.envelope, 'since', c.since - '0/0', 'first_version', relay.first_version(c.era), 'tag', c.tag,
-            'layout', c.layout, 'layout_now', relay.layout(c.source), 'is_off_limits', relay.is_off_limits(c.queue)) ORDER BY c.number), '[]')
+            'layout', c.layout, 'layout_now', relay.layout(c.source), 'is_off_limits', relay.is_off_limits(c.queue),
+            'has_full_identity', NOT EXISTS (
+                SELECT FROM pg_class WHERE oid IN (SELECT relay.tables_of(c.source)) AND relreplident <> 'f')) ORDER BY c.number), '[]')
          FROM relay.captures c WHERE c.since IS NOT NULL),
         (SELECT coalesce(jsonb_object_agg(type, relay.describe_type(type)), '{}') FROM unnest(types) type)
     -- A stream begins where the slot stands, without a word, if that is further on than was asked for.

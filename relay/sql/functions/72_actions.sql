@@ -16,6 +16,10 @@ BEGIN
     still_paused_by := ARRAY(SELECT pattern FROM relay.pauses WHERE relay.matches(queue, pattern) ORDER BY 1);
 END $$;
 
+-- The queue that a selection names, unless that is a glob.
+CREATE OR REPLACE FUNCTION relay.named_queue(selection jsonb) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN selection ->> 'queue' !~ '[*?]' THEN selection ->> 'queue' END;
+
 -- A selection as a condition on the row `m`, with its values as literals so that the planner can use them.
 CREATE OR REPLACE FUNCTION relay.condition(selection jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -29,7 +33,7 @@ BEGIN
     END IF;
     RETURN concat_ws(' AND ', 'true',
         'm.id = ' || quote_literal(s ->> 'id'),
-        'relay.matches(m.queue, ' || quote_literal(s ->> 'queue') || ')',
+        coalesce('m.queue = ' || quote_literal(relay.named_queue(s)), 'relay.matches(m.queue, ' || quote_literal(s ->> 'queue') || ')'),
         'm.key = ' || quote_literal(selected.key),
         'relay.key_name(m.key, m.key_bytes) = ' || quote_literal(selected.name),
         'm.state = ' || quote_literal(s ->> 'state'),

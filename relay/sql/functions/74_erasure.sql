@@ -54,6 +54,7 @@ DECLARE
 BEGIN
     DELETE FROM relay.wakeups w WHERE w.key = key
       AND NOT EXISTS (SELECT FROM relay.outbox o WHERE o.queue = w.queue AND o.key = key AND o.stage = 'pull');
+    UPDATE relay.unsent u SET key = '(erased)' WHERE u.digest = hashtextextended(key, 0);
     DELETE FROM relay.versions v WHERE scopes IS NOT NULL AND v.key = ANY (version_keys) AND relay.matches(v.scope, scopes);
     versions := ARRAY(SELECT DISTINCT v.scope FROM relay.versions v WHERE v.key = ANY (version_keys) ORDER BY 1);
     backfills := ARRAY(SELECT c.source::text FROM relay.captures c WHERE c.backfill_after = ARRAY[key] ORDER BY 1);

@@ -111,7 +111,7 @@ ALTER TABLE relay.captures
     ADD key_size integer,  -- in columns; null while it still has the trigger that release 0.1.0 made
     ADD parts regclass[] NOT NULL DEFAULT '{}',  -- the table and its partitions
     -- The rest is for the log.
-    ADD attnums smallint[], ADD types oid[],  -- as relay.bound_columns() lists them
+    ADD attnums smallint[], ADD types text[],  -- as relay.bound_columns() lists them
     ADD layout jsonb,  -- the table's columns, at a time no later than the stream's position
     ADD since pg_lsn,  -- it takes the changes that were committed from here on; none if null
     ADD tag uuid NOT NULL DEFAULT '00000000-0000-0000-0000-000000000000',  -- part of each of its messages' ids
@@ -135,6 +135,7 @@ CREATE TABLE relay.stream (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
     era integer NOT NULL DEFAULT 0,
     slot name,
+    publication oid,  -- a restore makes it anew, and renumbers the tables' columns too
     lsn pg_lsn,  -- where reading begins again; null while the slot is being made or dropped
     counted bigint NOT NULL DEFAULT 0,  -- the last number before `lsn`
     handled bigint NOT NULL DEFAULT 0,  -- the changes up to this number are in Kafka or in the outbox

@@ -14,8 +14,9 @@ SELECT c.queue, relay.end_capture(c) FROM relay.captures_of(%(table)s::regclass,
 SELECT relay.is_from_log(%(table)s::regclass, %(queue)s::text)
 
 -- name: stop_writers
--- Writers queue behind it, so it and every later lock of the transaction give way soon.
-SELECT relay.stop_writers(%(table)s::regclass) FROM set_config('lock_timeout', '500ms', true)
+-- Writers queue behind it, so it and every later lock of the transaction give way soon. So does a command that is suspended.
+SELECT relay.stop_writers(%(table)s::regclass) FROM set_config('lock_timeout', '500ms', true) waiting,
+     set_config('idle_in_transaction_session_timeout', '4s', true) idling
 
 -- name: old_captures
 SELECT source::text, queue FROM relay.captures WHERE key_size IS NULL
@@ -24,7 +25,7 @@ SELECT source::text, queue FROM relay.captures WHERE key_size IS NULL
 SELECT relay.renew_capture(c) FROM relay.captures_of(%(table)s::regclass, %(queue)s::text) c
 
 -- name: lock_captures
-SELECT pg_advisory_lock(hashtext('relay.captures'), 0)
+SELECT pg_advisory_xact_lock(hashtext('relay.captures'), 0) FROM set_config('idle_in_transaction_session_timeout', '0', true)
 
 -- name: backfill
 SELECT * FROM relay.backfill(%(table)s::regclass, %(rows)s, %(restart)s, %(queue)s::text)
