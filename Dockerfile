@@ -1,4 +1,4 @@
-FROM python:3.13-slim
+FROM python:3.15-slim
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY relay /src/relay
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[grpc,msk,web]" && rm -r /src

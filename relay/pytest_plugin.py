@@ -28,7 +28,7 @@ def outbox_url() -> str | None:
 
 
 @pytest.fixture
-def outbox(request: pytest.FixtureRequest, outbox_url: str | None) -> Iterator["Outbox"]:
+def outbox(request: pytest.FixtureRequest, outbox_url: str | None) -> Iterator[Outbox]:
     """An outbox with no messages, history or remembered ids. Declared queues and schedules stay."""
     import psycopg
 

@@ -51,7 +51,7 @@ def _carries(message: Message, payload: Any) -> bool:
         return False
 
 
-def drain(worker: "Worker", *, scheduled: bool = False) -> int:
+def drain(worker: Worker, *, scheduled: bool = False) -> int:
     """Handles committed messages one by one, on this thread, until none is due. Returns how many.
 
     A handler's exception is raised here, after its message has been given back. With `scheduled`, messages that

@@ -279,3 +279,7 @@ def test_a_purge_catches_a_message_that_changes_state_under_it(db, connect, rela
     receiver.commit()
     assert "Purged 1 message" in purging.result()
     assert states(db) == {"ready": 1}
+
+
+def test_help_shows_a_flag_without_a_value():
+    assert "<bool>" not in cli("--help") + cli("run", "--help")

@@ -250,7 +250,7 @@ def test_older_values_of_a_compacted_topic_are_sent_only_when_allowed(db, client
     deliver(db, "q")
     picks = {"pick": [reference(db, id) for id in ids[:2]]}
     task = preview(client, "There is nothing to replay", picks, action="replay")
-    assert "For each of 2 selected messages: Left alone: 1 message" in words(client.get(task))
+    assert "Left alone: 2 messages" in words(client.get(task))
     task = confirm(client, task, "This would replay 2 messages", allow_older="on")
     confirm(client, task, "Replayed 2 messages", allow_older="on")
     assert rows(db, "SELECT payload FROM relay.outbox ORDER BY seq") == [(0,), (1,)]
@@ -402,3 +402,48 @@ def test_without_the_extra_only_this_command_is_missed(url):
     status, web = (subprocess.run([sys.executable, "-c", program, name], **run) for name in ("status", "web"))
     assert (status.returncode, web.returncode) == (0, 2)
     assert 'pip install ".[web]"' in web.stderr
+
+
+def test_ticks_are_taken_in_one_step_and_never_their_twins(db, client):
+    db.execute("SELECT relay.send('q', to_json(n), 'k', id => %s) FROM generate_series(1, 3) n", [id := uuid4()])
+    picks = {"pick": [f"id={id}&queue=q&seq={seq}" for (seq,) in rows(db, "SELECT seq FROM relay.outbox LIMIT 2")]}
+    confirm(client, preview(client, "would discard 2", picks, action="discard"), "Discarded 2 messages")
+    assert rows(db, "SELECT count(*), count(DISTINCT xmin::text) FROM relay.outbox WHERE stage = 'dead'") == [(2, 1)]
+
+
+def test_a_purge_takes_no_more_than_was_previewed(db, client):
+    fill(db, "q", 5)
+    db.execute("UPDATE relay.outbox SET stage = 'dead' WHERE payload::text = '0'")
+    task = preview(client, "would purge 1 message", action="purge", state="dead")
+    db.execute("UPDATE relay.outbox SET stage = 'dead'")
+    confirm(client, task, "5 match now")
+    assert states(db) == {"dead": 5}
+
+
+def test_stop_cancels_a_step_that_waits_for_a_lock(db, client, connect):
+    fill(db, "q", 5)
+    task = preview(client, "would purge 5", action="purge", queue="q")
+    (locker := connect()).execute("SELECT FROM relay.outbox FOR UPDATE")
+    confirm(client, task, "so far")
+    client.post(task.replace("/task", "/stop"))
+    wait_words(client, task, "Stopped after 0")
+    locker.commit()
+    assert states(db) == {"ready": 5}
+
+
+def test_a_button_means_its_own_queue_key_and_pause(db, client):
+    id = send(db, "a*", 1, "bytes:6162")
+    send(db, "ab", 1, "bytes:6162"), send(db, "a*", 1, "ab")
+    screen = html.unescape(client.get(f"/message?{reference(db, id)}").text)
+    [erase] = [address for address in re.findall(r'action="\./(preview[^"]*)"', screen) if "key=" in address]
+    task = str(client.post(erase).url)
+    wait_words(client, task, "would purge 1 message")
+    confirm(client, task, "Purged 1 message")
+    assert rows(db, "SELECT queue, key FROM relay.messages ORDER BY seq") == [("ab", "bytes:6162"), ("a*", "ab")]
+    db.execute("SELECT relay.pause('*'), relay.pause('billing')")
+    client.post("/resume", params={"queue": "*"})
+    assert rows(db, "SELECT pattern FROM relay.pauses") == [("billing",)]
+
+
+def test_a_short_token_is_refused(url):
+    assert "at least 16 characters" in cli("web", url=url, code=2, RELAY_WEB_TOKEN="short")

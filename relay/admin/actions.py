@@ -80,7 +80,7 @@ class Operation:
                 "end on the older value: once they have finished, replay the queue from the same time on.",
                 is_shortfall=True,
             )
-        if self.action is Action.replay and self._selection.id is None:
+        if self.action is Action.replay and not (self._selection.id or self._selection.numbers):
             yield from self._where_history_ends()
         if is_done and self.target is not None:
             for problem in read_status(self._caller)["problems"]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
 
 import psycopg
 import tenacity
@@ -16,8 +15,6 @@ from relay.store import capturing, streaming
 from relay.store.capturing import Via, Wanted
 from relay.store.connection import Direct, connect
 from relay.store.errors import describe
-
-T = TypeVar("T")
 
 _LONGEST_STOP = 2  # of a table's writers, while the rest of the log is read
 _GIVE_UP_AFTER = 60
@@ -75,7 +72,7 @@ def _turn(caller: Direct, database: Database) -> Iterator[None]:
                 _drop_slot(caller)
 
 
-def _change(caller: Direct, database: Database, table: str, queue: str | None, change: Callable[[], T]) -> T:
+def _change[T](caller: Direct, database: Database, table: str, queue: str | None, change: Callable[[], T]) -> T:
     """A capture from the log is changed only once all of its changes have been read, so none is lost or overtaken."""
     is_from_log = capturing.is_from_log(caller, table, queue)
 
@@ -95,7 +92,7 @@ def _change(caller: Direct, database: Database, table: str, queue: str | None, c
     return _patiently(attempt)
 
 
-def _without_writers(caller: Direct, table: str, change: Callable[[], T]) -> T:
+def _without_writers[T](caller: Direct, table: str, change: Callable[[], T]) -> T:
     with caller.transaction():
         capturing.stop_writers(caller, table)
         return change()
@@ -107,7 +104,7 @@ def _drop_slot(caller: Direct) -> None:
     capturing.forget_slot(caller)
 
 
-def _patiently(attempt: Callable[[], T]) -> T:
+def _patiently[T](attempt: Callable[[], T]) -> T:
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(_GIVING_WAY),
         wait=tenacity.wait_random_exponential(multiplier=0.1, max=3),

@@ -30,7 +30,9 @@ class Purge(Operation):
         self._traces_left: tuple[list[str], list[str]] = ([], [])
         if (sends_tombstone or scopes is not None) and self._key is None:
             raise RelayError("--tombstone and --versions are for erasing a key: select by --key, not --id or --state")
-        if sends_tombstone and (selection.queue is None or {"*", "?"} & set(selection.queue)):
+        if sends_tombstone and (
+            selection.queue is None or ({"*", "?"} & set(selection.queue) and not selection.is_exact)
+        ):
             raise RelayError("--tombstone deletes the key for every consumer, so name one queue with --queue")
 
     @property

@@ -23,7 +23,7 @@ def count(number: int, noun: str = "message") -> str:
 def size(byte_count: float | None) -> str:
     if byte_count is None:
         return "-"
-    for unit, factor in (("GiB", 2**30), ("MiB", 2**20)):
+    for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if byte_count >= factor:
-            return f"{byte_count / factor:,.1f} {unit}"
-    return f"{byte_count / 2**10:.0f} KiB"
+            return f"{byte_count / factor:,.1f}".removesuffix(".0") + f" {unit}"
+    return count(int(byte_count), "byte")

@@ -79,7 +79,7 @@ class Duty:
     def _read(self, reader: Reader) -> None:
         try:
             reader.run(lambda: self._is_stopping, self._note_start)
-        except (TurnOverError, InDoubtError, psycopg.errors.ObjectInUse):  # the last reader's stream is yet to end
+        except TurnOverError, InDoubtError, psycopg.errors.ObjectInUse:  # the last reader's stream is yet to end
             pass
         except (*DATABASE_ERRORS, MalformedError) as error:
             self._note_failure(error)

@@ -79,7 +79,7 @@ def _command(action: Action, description: str) -> Callable[..., None]:
             states = ", ".join(sorted(APPLIES_TO[action]))
             raise typer.BadParameter(f"{action} applies to messages that are {states}", param_hint="--state")
 
-        def prepare(link: Link) -> "_Task":
+        def prepare(link: Link) -> _Task:
             selection = replace(select(link, id, queue, key, state, since, until), allow_older=allow_older)
             if action is Action.purge:
                 task = _Task(link, Purge(link, selection, tombstone, versions), yes, as_json)

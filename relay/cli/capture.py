@@ -15,6 +15,7 @@ from relay.cli.databases import Link, Outcome, on_each, report
 from relay.cli.options import AsJson, ConfigFile, DatabaseGlob
 from relay.store import capturing
 from relay.store.capturing import Via, Wanted
+lazy from relay.admin import captures
 
 Table = Annotated[str, typer.Argument(metavar="TABLE", help="Named as in SQL.")]
 OneQueue = Annotated[str | None, typer.Option("--queue", help="Only its capture to this queue.")]
@@ -34,8 +35,6 @@ def capture(
     database: DatabaseGlob = None,
 ) -> None:
     """Turn a table's changes into messages. Run it as a role that owns the table and the relay schema."""
-    from relay.admin import captures  # only the commands that need it load Kafka's driver
-
     names = [name.strip() for line in csv.reader(columns, skipinitialspace=True) for name in line if name.strip()]
     wanted, way = Wanted(table, queue, names, envelope, via.value), "from the log" if via is Via.log else "by trigger"
 
@@ -49,7 +48,6 @@ def capture(
 
 def uncapture(table: Table, queue: OneQueue = None, config: ConfigFile = None, database: DatabaseGlob = None) -> None:
     """End a table's captures. Changes that were committed before are still sent."""
-    from relay.admin import captures
 
     def work(link: Link) -> Outcome:
         queues = captures.uncapture(link.caller, link.address, table, queue)

@@ -4,12 +4,11 @@ from relay.cli import display
 from relay.cli.databases import Outcome, for_each, report
 from relay.cli.options import AsJson, ConfigFile, DatabaseGlob, full_config
 from relay.config.model import Config
+lazy from relay.admin import checks
 
 
 def check(config: ConfigFile = None, database: DatabaseGlob = None, as_json: AsJson = False) -> None:
     """Test the configuration, the database, the schema, the rights, Kafka and each route's topic."""
-    from relay.admin import checks  # only the commands that talk to Kafka load its driver
-
     reached: checks.Reached = {}
 
     def check_one(one: Config) -> Outcome:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import psycopg
 import typer
@@ -20,9 +20,6 @@ from relay.errors import RelayError
 from relay.store.connection import Direct
 from relay.store.errors import describe
 from relay.telemetry.logs import printable
-
-S = TypeVar("S")
-T = TypeVar("T")
 
 _AT_ONCE = 32  # so that those that cannot be reached are waited for together
 
@@ -55,7 +52,7 @@ class Link:
     def call(self, name: str, /, **parameters: object) -> Any:
         return self.caller.call(name, **parameters)
 
-    def use(self, work: "Callable[[Link], T]") -> T:
+    def use[T](self, work: Callable[[Link], T]) -> T:
         try:
             with self._stack:
                 return work(self)
@@ -67,7 +64,7 @@ def links(path: Path | None, glob: str | None) -> dict[str, Link]:
     return {name: Link(name, address) for name, address in chosen(path, glob).items()}
 
 
-def for_each(subjects: Mapping[str, S], work: Callable[[S], T]) -> dict[str, T | Failed]:
+def for_each[S, T](subjects: Mapping[str, S], work: Callable[[S], T]) -> dict[str, T | Failed]:
     """Several at a time, going on past one that fails. The error of a plain `database` is just raised."""
     if UNNAMED in subjects:
         return {UNNAMED: work(subjects[UNNAMED])}
@@ -85,7 +82,7 @@ def for_each(subjects: Mapping[str, S], work: Callable[[S], T]) -> dict[str, T |
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def on_each(path: Path | None, glob: str | None, work: Callable[[Link], T]) -> dict[str, T | Failed]:
+def on_each[T](path: Path | None, glob: str | None, work: Callable[[Link], T]) -> dict[str, T | Failed]:
     return for_each(links(path, glob), lambda link: link.use(work))
 
 

@@ -5,9 +5,11 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import psycopg
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from relay.cli import actions, adopt, capture, check, messages, receivers, run, status, web
 from relay.cli.options import Exit, exit_for
@@ -15,7 +17,26 @@ from relay.errors import RelayError
 from relay.store.errors import describe
 from relay.telemetry.logs import printable
 
+
+class _PlainFlags:
+    """Typer would show a flag as if it took a value, <bool>."""
+
+    def get_params(self, context: Any) -> Any:
+        parameters = super().get_params(context)  # type: ignore[misc]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = " "
+        return parameters
+
+
+class _Command(_PlainFlags, TyperCommand): ...
+
+
+class _Group(_PlainFlags, TyperGroup): ...
+
+
 app = typer.Typer(
+    cls=_Group,
     help="A transactional outbox for PostgreSQL and Kafka: at least once, in order per key.",
     epilog="Exit codes: 0 done; 1 a problem was found or left; 2 a mistake in the command or the configuration; "
     "3 the database cannot be used.",
@@ -33,7 +54,7 @@ _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
 }
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(command.__name__.rstrip("_").replace("_", "-"), rich_help_panel=panel)(command)
+        app.command(command.__name__.rstrip("_").replace("_", "-"), cls=_Command, rich_help_panel=panel)(command)
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from relay.config.model import Config, Database, DatabaseConfig
 from relay.errors import RelayError, SchemaError
 from relay.store import schema
 from relay.store.connection import Direct, connect
+lazy from relay.kafka import settings
 
 
 class Exit(IntEnum):
@@ -37,8 +38,6 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def full_config(path: Path | None) -> Config:
-    from relay.kafka import settings  # only the commands that talk to Kafka load its driver
-
     return load(Config, path, kafka_problem=settings.problem)
 
 

@@ -23,6 +23,7 @@ from relay.errors import RelayError
 from relay.store import mending
 from relay.store.mending import RecordPlace
 from relay.telemetry import logs
+lazy from relay.daemon import hosting
 
 Group = Annotated[str, typer.Option(help="The inbox's consumer group.")]
 Topic = Annotated[str, typer.Option(help="The topic.")]
@@ -47,8 +48,6 @@ def worker(
 ) -> None:
     """Run your workers and inboxes. With DJANGO_SETTINGS_MODULE, it sets Django up first."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until they run
-    from relay.daemon import hosting
-
     try:
         listen = address(http) if http else None
         seconds = None if stop_timeout is None else duration(stop_timeout).total_seconds()

@@ -13,6 +13,8 @@ from relay.config.model import Database
 from relay.store import schema
 from relay.store.connection import Direct, connect
 from relay.telemetry import logs
+lazy from relay.admin import captures
+lazy from relay.daemon.supervisor import Supervisor
 
 
 class LogFormat(StrEnum):
@@ -44,8 +46,6 @@ def _migrate(database: Database) -> Outcome:
 
 
 def _renew_captures(caller: Direct) -> list[str]:
-    from relay.admin import captures  # only the commands that need it load Kafka's driver
-
     return list(captures.renew_old(caller))
 
 
@@ -59,8 +59,6 @@ def run(
 ) -> None:
     """Publish the outbox to Kafka. SIGTERM stops it cleanly, and SIGHUP reloads the routes and databases."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TROUBLE if once else 0))  # until the supervisor takes over
-    from relay.daemon.supervisor import Supervisor
-
     logs.configure(as_json=log_format is LogFormat.json)
     if not Supervisor(lambda: full_config(config), database, once).run():
         raise typer.Exit(Exit.TROUBLE)

@@ -13,6 +13,7 @@ import simplejson
 
 from relay.errors import MessageError
 from relay.message import BYTES, NO_PAYLOAD, Key, Outgoing, stored_headers
+lazy from relay.telemetry import traces
 
 
 def _plain(value: Any) -> object:
@@ -88,11 +89,8 @@ def columns(message: Outgoing, message_id: UUID) -> dict[str, Any]:
         row["payload"] = to_json(payload, "payload")
 
     # An application that has not imported OpenTelemetry has no trace, and should not pay for loading it.
-    if "opentelemetry.trace" in sys.modules and not (headers and "traceparent" in headers):
-        from relay.telemetry import traces
-
-        if traces.is_active():
-            headers = {**(headers or {}), **traces.creation_headers(message.queue, str(message_id))}
+    if "opentelemetry.trace" in sys.modules and "traceparent" not in (headers or ()) and traces.is_active():
+        headers = {**(headers or {}), **traces.creation_headers(message.queue, str(message_id))}
     if headers:
         row["headers"] = to_json(stored_headers(headers) if isinstance(headers, Mapping) else headers, "headers")
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -20,8 +19,6 @@ from relay.config.model import (
     names_the_database,
     topic_problem,
 )
-
-C = TypeVar("C", bound=DatabaseConfig)
 
 _SECTIONS: dict[tuple[str, ...], type[Section]] = {
     (): Config,
@@ -47,7 +44,7 @@ _EXPECTED = {
 }
 
 
-def load(
+def load[C: DatabaseConfig](
     kind: type[C],
     path: Path | None,
     environment: Mapping[str, str] = os.environ,

@@ -15,6 +15,7 @@ from relay.receivers.running import on_a_thread
 from relay.receivers.signals import stopped_by_signals
 from relay.telemetry import logs
 from relay.telemetry.sdk import Sdk
+lazy from relay.telemetry.http import serve
 
 _SIGNAL_GAP = 0.1
 
@@ -62,8 +63,6 @@ def host(receivers: Sequence[Receiver], names: Sequence[str], http: tuple[str, i
 
     sdk = Sdk(prometheus=http is not None)
     if http:
-        from relay.telemetry.http import serve
-
         serve(http, {"/healthz": healthz})
     with stopped_by_signals(stop):
         running = [on_a_thread("relay-receiver", receiver.run) for receiver in receivers]

@@ -24,6 +24,7 @@ from relay.errors import ConfigError
 from relay.kafka.topics import Topics
 from relay.telemetry import logs
 from relay.telemetry.sdk import Sdk
+lazy from relay.telemetry.http import serve
 
 _SIGNAL_GAP = 0.1
 _FINISH_SERVICE = 7.5  # with telemetry's share, this keeps a stop under 10 seconds
@@ -59,8 +60,6 @@ class Supervisor:
             signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
         signal.signal(signal.SIGHUP, lambda *_: setattr(self, "_is_reloading", True))
         if self._serves_http and self._config.http:
-            from relay.telemetry.http import serve  # its imports cost memory that most relays need not spend
-
             checks = {"/healthz": lambda: healthz(self._services()), "/readyz": lambda: readyz(self._services())}
             serve(self._config.http, checks)
         _tune_memory(self._is_many)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Generic
 from uuid import UUID
 
 from relay.delivery.buffer import seq_of
@@ -10,7 +9,7 @@ from relay.delivery.outcomes import receipts_of
 from relay.delivery.queues import Queue
 from relay.delivery.rounds import Parcel
 from relay.kafka.ledger import Doubt, Identity, Marker
-from relay.kafka.publisher import Pending, T
+from relay.kafka.publisher import Pending
 from relay.store import transactions
 from relay.store.recording import Receipt
 from relay.store.session import Session
@@ -24,7 +23,7 @@ def receipts_of_parcels(parcels: Sequence[Parcel]) -> list[Receipt]:
     return receipts_of(seqs)
 
 
-class DatabaseLedger(Generic[T]):
+class DatabaseLedger[T]:
     """Its callers take turns on one connection, which opens only if a route needs transactions."""
 
     def __init__(

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Generic
 
 from confluent_kafka import KafkaError, KafkaException
 
@@ -12,7 +11,7 @@ from relay.failure import Cause, Failure
 from relay.kafka import errors
 from relay.kafka.ledger import Marker
 from relay.kafka.producer import Throttle
-from relay.kafka.publisher import OVERDUE_AFTER, SLOW_LINK_BYTES_A_SECOND, Pending, Place, T
+from relay.kafka.publisher import OVERDUE_AFTER, SLOW_LINK_BYTES_A_SECOND, Pending, Place
 from relay.kafka.topics import Topics
 from relay.kafka.tracking import Tracked
 from relay.kafka.transaction import TransactionalProducer
@@ -21,7 +20,7 @@ _LOOK_GAP = 0.05
 
 
 @dataclass(eq=False)
-class Job(Generic[T]):
+class Job[T]:
     """The flights of one transaction. Its transactor writes the outcome, and `is_done` last."""
 
     tracked: list[Tracked[T]]
@@ -50,7 +49,7 @@ class Job(Generic[T]):
 
 
 @dataclass
-class Filling(Generic[T]):
+class Filling[T]:
     job: Job[T]
     producer: TransactionalProducer
     topics: Topics

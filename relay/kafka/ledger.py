@@ -1,11 +1,9 @@
 """What the transactional publisher asks of the database."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from relay.kafka.publisher import Pending
-
-Tag = TypeVar("Tag", contravariant=True)
 
 
 class Identity(NamedTuple):
@@ -30,7 +28,7 @@ class Doubt(NamedTuple):
     marker: Marker
 
 
-class Ledger(Protocol[Tag]):
+class Ledger[Tag](Protocol):
     """Any thread may call it. Each call lasts until the database has answered."""
 
     def claim(self, cluster: str, instead_of: Identity | None) -> Identity | None:

@@ -7,14 +7,13 @@ that failed for good. So the producer lingers for ever, sends only during a flus
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Generic
 
 from confluent_kafka import KafkaException
 
 from relay.failure import TAKEN_BACK, Cause, Failure
 from relay.kafka import errors, settings
 from relay.kafka.producer import ProducerHandle, Throttle
-from relay.kafka.publisher import MOST_BYTES_IN_FLIGHT, OVERDUE_AFTER, SLOW_LINK_BYTES_A_SECOND, Flight, T
+from relay.kafka.publisher import MOST_BYTES_IN_FLIGHT, OVERDUE_AFTER, SLOW_LINK_BYTES_A_SECOND, Flight
 from relay.kafka.topics import Topics
 from relay.kafka.tracking import Tracked, slowness
 from relay.telemetry import logs
@@ -24,7 +23,7 @@ _ROUND_PATIENCE = 0.25  # how long a round waits for a slow partition before the
 _MOST_DOUBLINGS = 4  # of the time allowed for a slow link, each time that it was not enough
 
 
-class PlainPublisher(Generic[T]):
+class PlainPublisher[T]:
     def __init__(
         self, properties: Mapping[str, str], topics: Topics, may_send: Callable[[], bool], on_news: Callable[[], None]
     ) -> None:

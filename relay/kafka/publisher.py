@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from relay.failure import Failure
 from relay.trouble import Trouble
 
-T = TypeVar("T")
 Place = tuple[str, int]  # a topic and a partition
 Header = tuple[str, str | bytes | None]
 Record = tuple[bytes | None, bytes | None, list[Header]]  # key, value, headers
@@ -27,7 +26,7 @@ class Pending(NamedTuple):
 
 
 @dataclass(slots=True)
-class Flight(Generic[T]):
+class Flight[T]:
     """Records for one partition, which Kafka appends whole or not at all, from hand-over until the outcome is known."""
 
     tag: T
@@ -41,7 +40,7 @@ class Flight(Generic[T]):
     pending: Pending | None = None  # if a transaction delivered it, the pending receipt to replace
 
 
-class Publisher(Protocol[T]):
+class Publisher[T](Protocol):
     """Use it from one thread, and never have two flights on their way to one partition."""
 
     @property

@@ -2,14 +2,12 @@
 
 import threading
 from collections.abc import Collection
-from typing import Generic
 
 from confluent_kafka import KafkaException
 
 from relay.errors import SecretError
 from relay.kafka import errors, settings, timeouts
 from relay.kafka.ledger import Doubt
-from relay.kafka.publisher import T
 from relay.kafka.transaction import TransactionalProducer, has_committed
 from relay.kafka.transactor import FENCE_TIMEOUT, Shared
 from relay.telemetry import logs
@@ -18,7 +16,7 @@ from relay.trouble import Kind, Trouble
 _MOST_DOUBLINGS = 3  # of the time for a fence, each time that one was not enough
 
 
-class Recovery(Generic[T]):
+class Recovery[T]:
     """Several relays may do this at once: each fences before it asks, and only the first answer is written."""
 
     def __init__(self, shared: Shared[T]) -> None:

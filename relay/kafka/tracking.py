@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from relay.failure import Cause, Failure
 from relay.kafka.producer import Throttle
-from relay.kafka.publisher import SLOW_AFTER, Flight, T
+from relay.kafka.publisher import SLOW_AFTER, Flight
 from relay.kafka.topic import Topic
 from relay.kafka.topics import Topics
 from relay.trouble import Kind, Trouble
@@ -18,7 +18,7 @@ _FRESH_WHILE_OVERDUE = 1
 
 
 @dataclass(slots=True)
-class Tracked(Generic[T]):
+class Tracked[T]:
     flight: Flight[T]
     sent_at: float  # the same for a whole round
     leader: int
@@ -27,7 +27,7 @@ class Tracked(Generic[T]):
     errors: list[KafkaError] = field(default_factory=list)
 
     @classmethod
-    def of(cls, flight: Flight[T], now: float, topics: Topics) -> "Tracked[T]":
+    def of(cls, flight: Flight[T], now: float, topics: Topics) -> Tracked[T]:
         return cls(flight, now, (topics.get(flight.topic) or Topic()).leader(flight.partition))
 
     @property
@@ -69,7 +69,7 @@ class Tracked(Generic[T]):
         return known.obstacle(name, partition)
 
 
-def slowness(oldest: Flight[T], sent_at: float, throttle: Throttle) -> Trouble | None:
+def slowness[T](oldest: Flight[T], sent_at: float, throttle: Throttle) -> Trouble | None:
     waited = time.monotonic() - sent_at
     if waited < SLOW_AFTER:
         return None

@@ -7,12 +7,11 @@ traffic, in small transactions on other transactional ids, and the rest of a fai
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Generic
 
 from relay.failure import TAKEN_BACK, Cause, Failure
 from relay.kafka import timeouts
 from relay.kafka.filling import Job
-from relay.kafka.publisher import MOST_BYTES_IN_FLIGHT, OVERDUE_AFTER, Flight, Place, T
+from relay.kafka.publisher import MOST_BYTES_IN_FLIGHT, OVERDUE_AFTER, Flight, Place
 from relay.kafka.tracking import Tracked, slowness
 from relay.kafka.transactor import Shared, Transactor
 from relay.trouble import Kind, Trouble
@@ -23,7 +22,7 @@ _MOST_STUCK_ON_A_TOPIC = 2  # ids; then the whole topic waits, and leaves the ot
 _NEVER_OVER = Failure(Cause.no_answer, f"a transaction was not over in {timeouts.LONGEST} s")
 
 
-class _Pool(Generic[T]):
+class _Pool[T]:
     """Usually one transactor. Another joins only while the others are stuck."""
 
     def __init__(self, shared: Shared[T]) -> None:
@@ -56,7 +55,7 @@ class _Pool(Generic[T]):
         return time.monotonic() > max([self.waiting[0].sent_at, *began]) + _WAIT_BEFORE_GROWING
 
 
-class TransactionalPublisher(Generic[T]):
+class TransactionalPublisher[T]:
     def __init__(self, shared: Shared[T]) -> None:
         self._shared = shared
         self._healthy, self._apart = _Pool(shared), _Pool(shared)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Generic
 
 from confluent_kafka import KafkaException
 
@@ -26,7 +25,7 @@ from relay.kafka import errors, settings
 from relay.kafka.filling import Filling, Job
 from relay.kafka.ledger import Identity, Ledger, Marker
 from relay.kafka.producer import Throttle
-from relay.kafka.publisher import OVERDUE_AFTER, Pending, Place, T
+from relay.kafka.publisher import OVERDUE_AFTER, Pending, Place
 from relay.kafka.timeouts import Timeout
 from relay.kafka.topics import Topics
 from relay.kafka.transaction import TransactionalProducer, has_committed
@@ -45,7 +44,7 @@ _LOWEST_TOKEN, _TOKEN_BITS = 2**62, 60
 
 
 @dataclass
-class Shared(Generic[T]):
+class Shared[T]:
     """What the transactors of one publisher have in common."""
 
     properties: Mapping[str, str]
@@ -58,7 +57,7 @@ class Shared(Generic[T]):
     error: Exception | None = None  # what has ended a thread
 
 
-class Transactor(Generic[T]):
+class Transactor[T]:
     def __init__(self, shared: Shared[T], timeout: Timeout) -> None:
         self._shared = shared
         self._timeout = timeout

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from relay.errors import ConfigError
 from relay.receivers.attempt import OnError
@@ -14,8 +14,6 @@ from relay.receivers.receiver import Feeder, Receiver
 from relay.receivers.subscription import Subscription, Version
 from relay.store import receiving
 from relay.store.mending import scope_of
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _DEFAULTS = {
     "auto.offset.reset": "earliest",
@@ -56,7 +54,7 @@ class Inbox(Receiver):
         self._subscriptions: dict[str, Subscription] = {}
         self._consuming: Consuming | None = None
 
-    def handler(
+    def handler[F: Callable[..., Any]](
         self,
         topic: str,
         *,

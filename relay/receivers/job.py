@@ -30,7 +30,7 @@ class Claim(NamedTuple):
 class Job:
     handler: Handler
     messages: Sequence[Any]
-    on_end: Callable[["Job", Outcome], None]
+    on_end: Callable[[Job, Outcome], None]
     tokens: Sequence[str] = ()  # the leases to ack
     # Run on the job's own thread, since they call the application. `view` makes what the handler is given.
     claim: Callable[[Sequence[Any]], Claim] | None = None

@@ -16,11 +16,11 @@ class LeasedMessage(Message):
     _lease_seconds: float = field(repr=False)
     _due_at: float = field(repr=False)  # by the monotonic clock, as is the next
     _renewed_at: float = field(repr=False)
-    _acking: Callable[[], "Acking"] | None = field(default=None, repr=False)
+    _acking: Callable[[], Acking] | None = field(default=None, repr=False)
     _bytes: int = field(default=0, repr=False)  # as it came, whatever its handler does to it
     is_acked: bool = field(default=False, repr=False)
 
-    def ack(self) -> "Acking":
+    def ack(self) -> Acking:
         """In a handler with transactional=False: `with` or `async with` it for a transaction that also acks."""
         if self._acking is None:
             raise TypeError("message.ack() is for a handler with transactional=False; any other acks by returning")

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 from relay.errors import SchemaError
 from relay.receivers.attempt import Attempts, OnError
@@ -17,9 +17,6 @@ from relay.store.errors import describe, is_transient
 from relay.store.queries import Caller
 from relay.store.retrying import log_error, retrying
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _SCHEMA_CHECK_GAP = 2
 _NO_CONNECTION_SHOWN_FOR = 12
 _LOWEST_NUMBER = 2**30  # applications' own advisory locks mostly have small keys
@@ -32,7 +29,7 @@ class Parts:
         concurrency: int,
         on_error: OnError | None,
         patience: float,
-        about: Callable[["Parts"], Mapping[str, object]],
+        about: Callable[[Parts], Mapping[str, object]],
         is_stopping: Callable[[], bool],
     ) -> None:
         number = _LOWEST_NUMBER + secrets.randbelow(_LOWEST_NUMBER)
@@ -54,7 +51,9 @@ class Parts:
         log_error(error)
         self._no_connection = describe(error), time.monotonic() + _NO_CONNECTION_SHOWN_FOR
 
-    def patiently(self, query: Callable[Concatenate[Caller, P], T], *arguments: P.args, **named: P.kwargs) -> T | None:
+    def patiently[**P, T](
+        self, query: Callable[Concatenate[Caller, P], T], *arguments: P.args, **named: P.kwargs
+    ) -> T | None:
         """Runs a query through an outage, or once the schema can be used. None if told to stop first."""
 
         def call() -> T:

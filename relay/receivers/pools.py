@@ -14,7 +14,7 @@ _QUIET_AFTER = 5
 _LAPSES_TO_RUN_ALONE = 2
 
 # A crash takes every receiver of the process, so a suspect runs alone among them all. One lock guards them all.
-_in_process: list["Pools"] = []
+_in_process: list[Pools] = []
 
 
 class Pool:

@@ -40,7 +40,7 @@ def read(record: Record) -> InboxMessage:
     """Call it once for a record: asked again for headers that it could not read, confluent-kafka crashes."""
     try:
         headers, binary = _split(dict(_headers_of(record) or ()))
-    except (SystemError, UnicodeDecodeError):
+    except SystemError, UnicodeDecodeError:
         headers, binary = {_UNREADABLE: "the name of one of the record's headers is not UTF-8"}, {}
     key, value = record.key(), record.value()
     place = record.partition() or 0, record.offset() or 0, record.timestamp()[1]

@@ -11,14 +11,12 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _starting = threading.Lock()
 
 
-def run_now(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_now[T](coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as done:
@@ -71,7 +69,7 @@ class Threads:
         self._at_exit()
 
 
-def on_a_thread(name: str, function: Callable[[], T]) -> Future[T]:
+def on_a_thread[T](name: str, function: Callable[[], T]) -> Future[T]:
     """Unlike an executor's, the thread does not keep the process alive."""
 
     def run() -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from relay.receivers.attempt import OnError
 from relay.receivers.handler import Handler, Seconds, count, seconds
@@ -12,8 +12,6 @@ from relay.receivers.pulling import Puller, Source
 from relay.receivers.receiver import Receiver
 from relay.receivers.running import run_now
 from relay.store.queries import Caller
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Worker(Receiver):
@@ -27,7 +25,7 @@ class Worker(Receiver):
     ) -> None:
         super().__init__(db, concurrency, on_error, stop_timeout)
 
-    def handler(
+    def handler[F: Callable[..., Any]](
         self,
         queue: str,
         *,

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
 
 from relay.store.session import Session
 from relay.telemetry import logs
 
-T = TypeVar("T")
 
-
-class Background(Generic[T]):
+class Background[T]:
     """Does one job at a time, so the jobs take effect in the order given. Only its thread touches the session."""
 
     def __init__(self, name: str, session: Session, on_done: Callable[[], None]) -> None:

@@ -41,11 +41,18 @@ class Selection:
     since: datetime | None = None
     until: datetime | None = None
     allow_older: bool = False  # even if a key of a compacted topic then ends on an older value
+    is_exact: bool = False  # the queue is a name, whatever it holds
+    numbers: tuple[int, ...] = ()  # only the messages that have these
 
     def as_json(self) -> str:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
-        texts = {name: str(value) for name, value in given.items() if value is not None and name != "allow_older"}
-        return as_json(texts | ({"allow_older": True} if self.allow_older else {}))
+        return as_json(
+            {
+                name: value if isinstance(value, bool | tuple) else str(value)
+                for name, value in given.items()
+                if value not in (None, False, ())
+            }
+        )
 
 
 class StoredMessage(NamedTuple):
@@ -211,6 +218,11 @@ def ago(caller: Caller, span: timedelta) -> datetime:
 
 def pause(caller: Caller, queue: str) -> None:
     caller.call("pause", queue=queue)
+
+
+def lift_pause(caller: Caller, pattern: str) -> None:
+    """That one, and none that it covers."""
+    caller.call("lift_pause", pattern=pattern)
 
 
 def resume(caller: Caller, queue: str) -> Resumed:

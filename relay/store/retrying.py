@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 import tenacity
@@ -13,8 +13,6 @@ from relay.errors import SchemaError, SecretError
 from relay.store.errors import as_trouble, describe, is_transient
 from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles
-
-T = TypeVar("T")
 
 DATABASE_ERRORS = (psycopg.Error, SecretError, SchemaError)
 
@@ -58,7 +56,7 @@ class Persistence:
     stop: threading.Event
     give_up_after: float | None = None
 
-    def __call__(self, call: Callable[[], T]) -> T:
+    def __call__[T](self, call: Callable[[], T]) -> T:
         try:
             result = call()
         except DATABASE_ERRORS:  # often just a connection that was closed while idle, which is not worth a word

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 import psycopg
@@ -23,8 +23,7 @@ from relay.store.connection import Connection, connect, prepare_if_direct
 from relay.store.queries import numbered, query
 from relay.store.retrying import Persistence
 
-T = TypeVar("T")
-
+_CANCEL_TIMEOUT = 3
 _LAST_DATA_RECEIVED_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in struct tcp_info
 
 
@@ -65,6 +64,12 @@ class Session:
         if connection:
             connection.close()
 
+    def cancel(self) -> None:
+        """For another thread: asks the server to end the query that is under way."""
+        with suppress(psycopg.Error):
+            if connection := self._connection:
+                connection.cancel_safe(timeout=_CANCEL_TIMEOUT)
+
     def cut_if_silent(self) -> None:
         """For the watchdog's thread: ends a wait on the socket that has gone on too long."""
         connection, deadline = self._connection, self._deadline
@@ -74,10 +79,10 @@ class Session:
                     self._was_cut = True
                     duplicate.shutdown(socket.SHUT_RDWR)
 
-    def _persist(self, run: Callable[[Connection], T]) -> T:
+    def _persist[T](self, run: Callable[[Connection], T]) -> T:
         return self._persistence(lambda: self._try(run)) if self._persistence else self._try(run)
 
-    def _try(self, run: Callable[[Connection], T]) -> T:
+    def _try[T](self, run: Callable[[Connection], T]) -> T:
         self.tried_at, self._was_cut = time.monotonic(), False
         try:
             connection = self._connection or self._open()

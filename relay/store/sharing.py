@@ -4,13 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from relay.config.model import Database
 from relay.store.retrying import Persistence
 from relay.store.session import Session
-
-T = TypeVar("T")
 
 # Whoever has waited this long for a query of another takes a connection of its own. A fetch waits for messages, so
 # it is given longer.
@@ -98,7 +96,7 @@ class SharedSession(Session):
             self._borrowed = None
             self._connections.give_back(self, session)
 
-    def _borrowing(self, use: Callable[[Session], T]) -> T:
+    def _borrowing[T](self, use: Callable[[Session], T]) -> T:
         def attempt() -> T:
             with self.in_one_turn() as session:
                 return use(session)

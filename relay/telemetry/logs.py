@@ -4,24 +4,22 @@ import json
 import logging
 import re
 import time
+import traceback
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from datetime import UTC, datetime
 from functools import partial
-from typing import ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 logger = logging.getLogger("relay")
 
 _REPEAT_SECONDS = 30
+_MOST_FRAMES = 8
 _repeats: dict[tuple[str, str, object], tuple[float, int]] = {}
 
 database = ContextVar("database", default="")  # the name of the one that this thread works for, if it has a name
 
 
-def inheriting(function: Callable[P, T]) -> Callable[P, T]:
+def inheriting[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """For another thread to call, whose events then name the same database as this one's."""
     return partial(copy_context().run, function)
 
@@ -55,6 +53,13 @@ def _quoted(value: object) -> str:
     return text if re.fullmatch(r"[\w.,:*/-]+", text) else printable(json.dumps(text, ensure_ascii=False))
 
 
+def _origin(record: logging.LogRecord) -> str:
+    """Of an exception that a library has logged: its type and where it came from. Its text may quote a payload."""
+    kind, _, trace = record.exc_info or (None, None, None)
+    frames = [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(trace)[-_MOST_FRAMES:]]
+    return f" {kind.__qualname__} at {' < '.join(reversed(frames))}" if kind else ""
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
@@ -62,10 +67,11 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = record.getMessage() + _origin(record)
         if not self._as_json:
-            return f"{moment} {record.levelname:<7} {printable(record.getMessage())}"
+            return f"{moment} {record.levelname:<7} {printable(message)}"
         head = {"time": moment, "level": record.levelname.lower(), "event": getattr(record, "event", record.name)}
-        return json.dumps(head | getattr(record, "fields", {"message": record.getMessage()}), default=str)
+        return json.dumps(head | getattr(record, "fields", {"message": message}), default=str)
 
 
 def configure(as_json: bool) -> None:

@@ -14,6 +14,7 @@ from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetr
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
+lazy from opentelemetry.exporter.prometheus import PrometheusMetricReader
 
 from relay.telemetry import logs
 
@@ -50,8 +51,6 @@ class Sdk:
         with _or_warn("metrics"):
             readers += [PeriodicExportingMetricReader(exporter) for exporter in _exporters("metrics")]
         if prometheus:
-            from opentelemetry.exporter.prometheus import PrometheusMetricReader
-
             readers.append(PrometheusMetricReader())
         if readers:
             with _enabled():

@@ -18,7 +18,7 @@ from relay.web.rendering import render
 from relay.web.selecting import Filter, Reference, read_number
 from relay.web.site import link, site_of, source_of
 from relay.web.source import Source
-from relay.web.tasks import Phase, Task
+from relay.web.tasks import Task
 
 _WAIT_FOR_A_SHORT_TASK = 0.4
 
@@ -48,13 +48,13 @@ async def confirm(request: Request) -> Response:
     if "confirmed" in form and _options(form) == task.change.options and task.can_be_confirmed:
         task.confirm(client_of(request))
         return await _show(task)
-    _stop(task)
+    task.stop()
     return await _show(site_of(request).tasks.add(task.source, replace(task.change, options=_options(form))))
 
 
 async def stop(request: Request) -> Response:
     task = _task_of(request)
-    _stop(task)
+    task.stop()
     return await _show(task)
 
 
@@ -75,8 +75,8 @@ async def pause(request: Request) -> Response:
 
 async def resume(request: Request) -> Response:
     source, queue = source_of(request), request.query_params.get("queue", "")
-    resumed, _ = await source.call(lambda caller: operating.resume(caller, queue))
-    logs.event("web.resumed", **_who(request, source), queue=queue, lifted=",".join(resumed))
+    await source.call(lambda caller: operating.lift_pause(caller, queue))
+    logs.event("web.resumed", **_who(request, source), queue=queue)
     return _back(request, source)
 
 
@@ -88,12 +88,6 @@ def _options(form: FormData) -> Options:
 
 def _task_of(request: Request) -> Task:
     return site_of(request).tasks.get(request.query_params.get("id", ""))
-
-
-def _stop(task: Task) -> None:
-    task.is_stopping = True
-    if not (task.is_busy or task.confirmed_at):
-        task.phase = Phase.stopped
 
 
 async def _show(task: Task) -> Response:

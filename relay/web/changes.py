@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import NamedTuple, Protocol
 from uuid import UUID
 
@@ -11,7 +10,7 @@ from relay.admin.actions import APPLIES_TO, Operation, Remark
 from relay.admin.erasure import Purge
 from relay.admin.words import count
 from relay.store import mending, operating
-from relay.store.browsing import Details, Line
+from relay.store.browsing import Line
 from relay.store.mending import RecordPlace
 from relay.store.operating import Action, Selection, State, StoredMessage
 from relay.store.queries import Caller
@@ -106,7 +105,7 @@ class Change:
         return Plan([operation], [each._replace(payload=None, payload_bytes=None, headers=None) for each in sample], [])
 
     def _plan_picked(self, caller: Caller) -> Plan:
-        """An operation for each, in the order of their numbers, which keeps that of each key."""
+        """One step takes all of a queue's, so none is freed to go by the removal of the one before it."""
         found = [opened.details for each in self.picked if (opened := each.open_in_place(caller, most_bytes=0))]
         fitting = [each for each in found if State(each["state"]) in APPLIES_TO[Action(self.verb)]]
         taken = [each for each in fitting if not (self.verb == Action.replay and each["is_replay"])]
@@ -118,17 +117,11 @@ class Change:
             "that a replay has sent: only originals are replayed": len(fitting) - len(taken),
         }
         remarks = [Remark(f"Left out: {count(number)} {why}.", True) for why, number in left_out.items() if number]
-        return Plan([self._operation(caller, self._selection_of(each)) for each in taken], list[Line](taken), remarks)
-
-    def _selection_of(self, message: Details) -> Selection:
-        """Replays share their original's id, so the time tells them apart."""
-        selection = Selection(UUID(message["id"]), message["queue"])
-        if message["delivered_at"] is None:
-            sent_at = datetime.fromisoformat(message["created_at"])
-            # A purge follows it into history, where its time is that of its delivery.
-            return replace(selection, since=sent_at, until=None if self.verb == Action.purge else sent_at)
-        delivered_at = datetime.fromisoformat(message["delivered_at"])
-        return replace(selection, state=State.delivered, since=delivered_at, until=delivered_at)
+        numbers: dict[str, tuple[int, ...]] = {}
+        for each in taken:
+            numbers[each["queue"]] = (*numbers.get(each["queue"], ()), each["seq"])
+        selections = [Selection(queue=queue, is_exact=True, numbers=seqs) for queue, seqs in numbers.items()]
+        return Plan([self._operation(caller, selection) for selection in selections], list[Line](taken), remarks)
 
     def _operation(self, caller: Caller, selection: Selection) -> Operation:
         to, allow_older, tombstone, versions = self.options

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from relay.failure import Cause
 from relay.store.operating import Problem
+from relay.web.selecting import only
 from relay.web.site import link
 
 _MENDED_BY_A_MOVE = (Cause.missing_topic, Cause.illegal_name)
@@ -28,21 +29,21 @@ def buttons(problem: Problem, database: str) -> list[Button]:
         return Button(label, link("preview", database=database, action=action, **selection))
 
     def look(label: str, page: str, **selection: object) -> Button:
-        return Button(label, link(page, database=database, queue=queue, **selection), changes=False)
+        return Button(label, link(page, database=database, **only(queue), **selection), changes=False)
 
     def skip(topic: str) -> Button:
         place = {name: problem[name] for name in ("group", "partition", "offset")}
         return preview("Set the record aside…", "skip", topic=topic, **place)
 
-    move = [preview("Move to another queue…", "move", queue=queue), look("View", "messages")]
+    move = [preview("Move to another queue…", "move", **only(queue)), look("View", "messages")]
     match problem["kind"]:
         case "stuck_message":
-            one = {"queue": queue, "id": problem["id"]}
+            one = only(queue) | {"id": problem["id"]}
             see = look("View", "message", id=problem["id"])
             return [preview("Retry…", "retry", **one), preview("Discard…", "discard", **one), see]
         case "dead" | "too_many_stuck_keys" as kind if queue:
             state, other = ("dead", "purge") if kind == "dead" else ("retrying", "discard")
-            acts = [preview(f"{verb.title()}…", verb, queue=queue, state=state) for verb in ("retry", other)]
+            acts = [preview(f"{verb.title()}…", verb, **only(queue), state=state) for verb in ("retry", other)]
             return [*acts, look("View", "messages", state=state)]
         case "unrouted" | "dropped_queue":
             return move

@@ -115,7 +115,7 @@ def _urgency(queue: QueueStatus) -> tuple[float, int, float]:
 def _concerns(problem: Problem, queue: str) -> bool:
     if problem["kind"] == "paused":
         return matches(queue, problem["queue"])
-    return problem.get("queue") == queue or queue in problem.get("queues", ())
+    return queue in (problem.get("queue"), problem.get("to")) or queue in problem.get("queues", ())
 
 
 def _routes(status: Status, queue: str) -> Iterator[Route]:
@@ -125,5 +125,5 @@ def _routes(status: Status, queue: str) -> Iterator[Route]:
 
 
 def _followers(caller: Caller, queue: str, key: str) -> list[Line]:
-    selection = Selection(queue=queue, key=key, state=State.blocked)
+    selection = Selection(queue=queue, key=key, state=State.blocked, is_exact=True)
     return browsing.browse(caller, selection, _MOST_FOLLOWERS, _SEARCH_FOR_FOLLOWERS).lines

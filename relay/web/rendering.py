@@ -13,10 +13,12 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from relay.admin import words
+from relay.admin.problems import aimed_at
 from relay.store.browsing import Line
 from relay.telemetry.logs import printable
 from relay.web import fixes, trends
 from relay.web.changes import VERBS
+from relay.web.selecting import only
 from relay.web.site import link, site_of
 
 STATIC_FILES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -83,13 +85,6 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}".removesuffix(".0")
 
 
-def _size(size: float) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if size >= scale:
-            return f"{_number(size / scale)} {unit}"
-    return words.count(int(size), "byte")
-
-
 def _reference(message: Line) -> dict[str, object]:
     """See selecting.Reference. A message in a preview's sample has no number."""
     return {"id": message["id"], "queue": message["queue"]} | ({"seq": message["seq"]} if "seq" in message else {})
@@ -108,6 +103,7 @@ _environment.globals |= {
     "link": link,
     "static_link": _static_link,
     "buttons": fixes.buttons,
+    "only": only,
     "verbs": VERBS,
     "chart_box": f"0 0 {trends.WIDTH} {trends.HEIGHT}",
 }
@@ -122,6 +118,7 @@ _environment.filters |= {
     "reference": _reference,
     "relative": _relative,
     "sentence": _sentence,
-    "size": _size,
+    "size": words.size,
+    "aimed_at": lambda advice, database: aimed_at(database, advice),
     "span": _span,
 }

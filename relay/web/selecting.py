@@ -28,6 +28,7 @@ class Filter:
     id: str = ""
     since: str = ""
     until: str = ""
+    exact: str = ""  # given by a button that means one queue, even if its name has a * or a ?
 
     @classmethod
     def of(cls, query: Mapping[str, str]) -> Self:
@@ -47,6 +48,7 @@ class Filter:
             State(self.state) if self.state else None,
             read_moment(caller, self.since.strip()) if self.since else None,
             read_moment(caller, self.until.strip()) if self.until else None,
+            is_exact=bool(self.exact and self.queue),
         )
 
 
@@ -90,3 +92,8 @@ def read_number(query: Mapping[str, str], name: str) -> int:
     if not (text.isascii() and text.removeprefix("-").isdecimal() and len(text) < 20 and abs(int(text)) < 2**63):
         raise HTTPException(400, f"The {name} must be a whole number, not {text!r}.")
     return int(text)
+
+
+def only(queue: str | None) -> dict[str, str | None]:
+    """The part of an address that selects this queue and no other."""
+    return {"queue": queue} | ({"exact": "yes"} if {"*", "?"} & set(queue or "") else {})

@@ -15,10 +15,13 @@ from relay.web.app import create_app
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _STOP_TIMEOUT = 5
+_SHORTEST_TOKEN = 16
 
 
 def serve(databases: Mapping[str, Database], address: tuple[str, int], token: str | None, is_read_only: bool) -> None:
     """Given no token, it makes one and prints it in a link. One that it is given is never printed."""
+    if token is not None and len(token) < _SHORTEST_TOKEN:
+        raise ConfigError(f"RELAY_WEB_TOKEN needs at least {_SHORTEST_TOKEN} characters: try `openssl rand -hex 24`")
     host, port = address
     try:
         listener = socket.create_server(address, family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -35,6 +38,11 @@ def serve(databases: Mapping[str, Database], address: tuple[str, int], token: st
     app = create_app(databases, token, is_read_only)
     # A request's line can hold the token or a key, so none is logged.
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, server_header=False, timeout_graceful_shutdown=_STOP_TIMEOUT
+        app,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=_STOP_TIMEOUT,
     )
     uvicorn.Server(config).run([listener])

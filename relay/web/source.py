@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from starlette.exceptions import HTTPException
@@ -24,8 +24,6 @@ from relay.telemetry import logs
 from relay.trouble import Kind, Trouble
 from relay.web import trends
 
-T = TypeVar("T")
-
 _READERS = 3
 _REFRESH_GAP = 2
 _IDLE_GAP, _LONGEST_IDLE_GAP = 10, 60  # between readings of the status for the charts alone
@@ -40,7 +38,7 @@ _MOST_READINGS = 100
 class NoAnswerError(Exception):
     """Without a trouble, the answer is still on its way."""
 
-    def __init__(self, source: "Source", trouble: Trouble | None) -> None:
+    def __init__(self, source: Source, trouble: Trouble | None) -> None:
         self.source, self.trouble = source, trouble
 
 
@@ -98,7 +96,7 @@ class Source:
         if self._status_took < _WAIT_FOR_STATUS:
             await asyncio.wait([reading.future], timeout=max(0, reading.began_at + _WAIT_FOR_STATUS - time.monotonic()))
 
-    async def read(self, what: Hashable, reader: Callable[[Caller], T], may_be_old: bool) -> T:
+    async def read[T](self, what: Hashable, reader: Callable[[Caller], T], may_be_old: bool) -> T:
         """Requests for the same `what` share one reading."""
         readings = self._readings
         reading = readings.get(what)
@@ -113,7 +111,7 @@ class Source:
         result: T = await self._answer(reading.future)
         return result
 
-    async def call(self, function: Callable[[Caller], T]) -> T:
+    async def call[T](self, function: Callable[[Caller], T]) -> T:
         """For what is not to be shared or kept. It must be safe to repeat."""
         return await self._answer(self._in_thread(self._reader_threads, function))
 
@@ -121,7 +119,7 @@ class Source:
         """After a change, so that the next screen shows it. Any thread may call it."""
         self._readings, self._status_reading = {}, None
 
-    async def _answer(self, future: asyncio.Future[T]) -> T:
+    async def _answer[T](self, future: asyncio.Future[T]) -> T:
         try:
             return await future
         except (RelayError, psycopg.Error) as error:
@@ -152,10 +150,10 @@ class Source:
             with suppress(psycopg.Error):  # the charts then begin now
                 self.trends.add_past(await self._in_thread(self._status_thread, _past_rates))
 
-    def _in_thread(self, threads: ThreadPoolExecutor, function: Callable[[Caller], T]) -> asyncio.Future[T]:
+    def _in_thread[T](self, threads: ThreadPoolExecutor, function: Callable[[Caller], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(threads, self._on_own_session, function)
 
-    def _on_own_session(self, function: Callable[[Caller], T]) -> T:
+    def _on_own_session[T](self, function: Callable[[Caller], T]) -> T:
         if not hasattr(self._own, "session"):
             self._own.session = Session(self.database)
         try:

@@ -5,8 +5,7 @@ import math
 import secrets
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from enum import StrEnum
 
@@ -18,13 +17,14 @@ from relay.errors import RelayError
 from relay.store import errors, schema
 from relay.store.session import Session
 from relay.telemetry import logs
-from relay.web.changes import Change, Plan
+from relay.web.changes import VERBS, Change, Plan
 from relay.web.source import Source
 
 _MOST_KEPT = 200
 _MOST_BUSY = 8  # in one database
 _PREVIEW_HOLDS_FOR = 600
 _WAIT_AT_EXIT = 5
+_CANCEL_GAP = 0.5
 
 
 class Phase(StrEnum):
@@ -83,6 +83,19 @@ class Task:
         logs.event("web.action_started", **self._named(), **self.change.loggable, matched=self.matched, client=client)
         self._start(Phase.running, self._act, Phase.done)
 
+    def stop(self) -> None:
+        """A step that waits for a lock is cancelled, or it would be done whenever that is released."""
+        self.is_stopping = True
+        if self.is_busy:
+            threading.Thread(target=self._cancel, name="cancel", daemon=True).start()
+        elif not self.confirmed_at:
+            self.phase = Phase.stopped
+
+    def _cancel(self) -> None:
+        while self.is_busy:
+            self._session.cancel()
+            self.wait(_CANCEL_GAP)
+
     def wait(self, seconds: float) -> None:
         if self._thread:
             self._thread.join(seconds)
@@ -100,7 +113,10 @@ class Task:
         except _StoppedError:
             outcome = Phase.stopped
         except (RelayError, psycopg.Error) as error:
-            self.error = errors.describe(error)
+            if self.is_stopping and isinstance(error, psycopg.errors.QueryCanceled):
+                outcome = Phase.stopped
+            else:
+                self.error = errors.describe(error)
         finally:
             self._session.close()
             if self.confirmed_at:
@@ -111,32 +127,30 @@ class Task:
         schema.require_unlocked(self._session)
         schema.require(self._session)
         self.plan = self.change.plan(self._session)
-        for part in self.plan.parts:
-            for messages in part.steps(dry_run=True):
-                self.matched += messages
-                self._heed_stop()
+        for messages in self._steps(dry_run=True):
+            self.matched += messages
         self._take_remarks(is_done=False)
 
     def _act(self) -> None:
         self.remarks = []
-        for part in self.plan.parts:
-            for messages in part.steps(dry_run=False):
-                self.changed += messages
-                self._heed_stop()
+        if VERBS[self.change.verb].is_final and (now := sum(self._steps(dry_run=True))) > self.matched:
+            raise RelayError(
+                f"{now:,} match now, and the preview had {self.matched:,}. Nothing was changed: look again"
+            )
+        for messages in self._steps(dry_run=False):
+            self.changed += messages
         self._take_remarks(is_done=True)
 
-    def _heed_stop(self) -> None:
-        if self.is_stopping:
-            raise _StoppedError
+    def _steps(self, dry_run: bool) -> Iterator[int]:
+        for part in self.plan.parts:
+            for messages in part.steps(dry_run):
+                yield messages
+                if self.is_stopping:
+                    raise _StoppedError
 
     def _take_remarks(self, is_done: bool) -> None:
-        said = Counter(remark for part in self.plan.parts for remark in part.remarks(is_done))
-        self.remarks = self.plan.remarks + [
-            remark._replace(text=f"For each of {times} selected messages: {remark.text}")
-            if times > 1 and remark.is_shortfall
-            else remark
-            for remark, times in said.items()
-        ]
+        said = dict.fromkeys(remark for part in self.plan.parts for remark in part.remarks(is_done))
+        self.remarks = [*self.plan.remarks, *said]
 
     def _conclude(self, outcome: Phase) -> None:
         self.plan = Plan([], [], [])
@@ -180,6 +194,6 @@ class Tasks:
     def stop_all(self) -> None:
         deadline = time.monotonic() + _WAIT_AT_EXIT
         for task in self._tasks.values():
-            task.is_stopping = True
+            task.stop()
         for task in self._tasks.values():
             task.wait(max(0, deadline - time.monotonic()))

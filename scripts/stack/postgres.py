@@ -26,7 +26,7 @@ class Postgres(Server):
     stop_signal = signal.SIGINT
     unprivileged = True
 
-    def __init__(self, version: int | None = None, standby_of: "Postgres | None" = None, **settings: object) -> None:
+    def __init__(self, version: int | None = None, standby_of: Postgres | None = None, **settings: object) -> None:
         self.bin: Path = standby_of.bin if standby_of else tools.postgres_bin(version)
         super().__init__()
         self.port = free_port()

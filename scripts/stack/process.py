@@ -12,13 +12,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import psutil
 
 from stack.tools import IS_ROOT
-
-T = TypeVar("T")
 
 # Options that run a program as an ordinary user, for those that refuse root.
 UNPRIVILEGED: dict[str, Any] = (
@@ -38,7 +36,7 @@ def free_port() -> int:
                 return port
 
 
-def wait_for(condition: Callable[[], T | None], what: str = "", timeout: float = 45, every: float = 0.05) -> T:
+def wait_for[T](condition: Callable[[], T | None], what: str = "", timeout: float = 45, every: float = 0.05) -> T:
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:

@@ -102,9 +102,9 @@ def java() -> Path:
     def recent() -> Path | None:
         folder = _folder_of("java")
         release = re.search(r"(\d+)", run(folder / "java", "--version")) if folder else None
-        return folder if release and int(release[1]) >= 17 else None
+        return folder if release and int(release[1]) >= 25 else None
 
-    return _install("default-jdk-headless", "openjdk=17", recent) / "java"
+    return _install("openjdk-25-jdk-headless", "openjdk=25", recent) / "java"
 
 
 def classpath(name: str) -> str:

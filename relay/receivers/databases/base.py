@@ -4,12 +4,11 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from concurrent.futures import wait
-from typing import Any, TypeVar
+from typing import Any
 
 from relay.client.adapters import Parameters, Rows
 from relay.receivers.running import own_loop
 
-T = TypeVar("T")
 HookFailed = Callable[[BaseException], None]
 
 _CLOSE_WITHIN = 1
@@ -57,7 +56,7 @@ class Database(ABC):
     def loop(self) -> asyncio.AbstractEventLoop:
         return self.users_loop or own_loop()
 
-    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def wait[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     def wait_briefly(self, coroutine: Coroutine[Any, Any, object]) -> None:

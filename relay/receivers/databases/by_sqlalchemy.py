@@ -6,7 +6,7 @@ The steps are those of a plain Connection. For an async engine they run as SQLAl
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import SQLAlchemyError
@@ -20,12 +20,10 @@ from relay.receivers.databases.base import Database, HookFailed, Transaction, gu
 from relay.receivers.running import run_now
 from relay.store.queries import query
 
-T = TypeVar("T")
-
 _MOST_FLUSHES = 100
 
 
-async def _step(is_async: bool, function: Callable[..., T], *arguments: object) -> T:
+async def _step[T](is_async: bool, function: Callable[..., T], *arguments: object) -> T:
     return await greenlet_spawn(function, *arguments) if is_async else function(*arguments)
 
 

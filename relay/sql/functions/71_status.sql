@@ -7,11 +7,11 @@ BEGIN
     RETURN (
         WITH failed AS MATERIALIZED (
             SELECT * FROM (
-                (SELECT o.id, o.key, o.stage, o.seq, o.attempts, o.last_error, o.fault, o.cause, o.due_at, o.lease_token
+                (SELECT o.id, o.key, o.key_bytes, o.stage, o.seq, o.attempts, o.last_error, o.fault, o.cause, o.due_at, o.lease_token
                  FROM relay.undelivered o WHERE o.queue = stuck.queue AND o.stage = 'push' AND o.due_at IS NOT NULL
                  ORDER BY o.due_at, o.seq LIMIT 20000)
                 UNION ALL
-                (SELECT o.id, o.key, o.stage, o.seq, o.attempts, o.last_error, o.fault, o.cause, o.due_at, o.lease_token
+                (SELECT o.id, o.key, o.key_bytes, o.stage, o.seq, o.attempts, o.last_error, o.fault, o.cause, o.due_at, o.lease_token
                  FROM relay.outbox o WHERE o.queue = stuck.queue AND o.stage = 'pull' AND o.due_at IS NOT NULL
                  ORDER BY o.due_at DESC, o.seq DESC LIMIT 20000)
             ) due WHERE attempts > (lease_token IS NOT NULL)::integer
@@ -32,7 +32,7 @@ BEGIN
             SELECT jsonb_build_object('kind', fault || '_unavailable', 'queue', stuck.queue, 'cause', cause, 'error', last_error)
             FROM outage
             UNION ALL
-            SELECT jsonb_build_object('kind', 'stuck_message', 'queue', stuck.queue, 'id', id, 'key', key,
+            SELECT jsonb_build_object('kind', 'stuck_message', 'queue', stuck.queue, 'id', id, 'key', relay.shown_key(key, key_bytes),
                 'attempts', attempts, 'error', last_error, 'behind', coalesce(behind, 0), 'failing_in_queue', among)
             FROM heads LEFT JOIN followers USING (key)
         ) found (problem));

@@ -1,5 +1,5 @@
 -- What an operator does. A selection is a JSON object with any of id, queue (a glob), key, state, since and
--- until, and perhaps allow_older.
+-- until, and perhaps allow_older. The web page adds is_exact, for a queue that is no glob, and messages' numbers.
 
 CREATE OR REPLACE FUNCTION relay.pause(queue text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -16,9 +16,17 @@ BEGIN
     still_paused_by := ARRAY(SELECT pattern FROM relay.pauses WHERE relay.matches(queue, pattern) ORDER BY 1);
 END $$;
 
+CREATE OR REPLACE FUNCTION relay.lift_pause(pattern text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM relay.pauses p WHERE p.pattern = lift_pause.pattern;
+END $$;
+
 -- The queue that a selection names, unless that is a glob.
 CREATE OR REPLACE FUNCTION relay.named_queue(selection jsonb) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN selection ->> 'queue' !~ '[*?]' THEN selection ->> 'queue' END;
+RETURN CASE WHEN selection ? 'is_exact' OR selection ->> 'queue' !~ '[*?]' THEN selection ->> 'queue' END;
+
+CREATE OR REPLACE FUNCTION relay.selected_numbers(selection jsonb) RETURNS bigint[] LANGUAGE sql IMMUTABLE
+RETURN (SELECT array_agg(number::bigint) FROM jsonb_array_elements_text(selection -> 'numbers') number);
 
 -- A selection as a condition on the row `m`, with its values as literals so that the planner can use them.
 CREATE OR REPLACE FUNCTION relay.condition(selection jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -26,7 +34,7 @@ DECLARE
     s jsonb := jsonb_strip_nulls(selection);
     selected record := relay.selected_key(s ->> 'key');
 BEGIN
-    IF s - '{id,queue,key,state,since,until,allow_older}'::text[] <> '{}' THEN
+    IF s - '{id,queue,key,state,since,until,allow_older,is_exact,numbers}'::text[] <> '{}' THEN
         PERFORM relay.refuse('a selection takes only id, queue, key, state, since, until and allow_older');
     ELSIF s ->> 'state' NOT IN ('scheduled', 'ready', 'leased', 'retrying', 'blocked', 'dead', 'delivered') THEN
         PERFORM relay.refuse(format('%L is not a state', s ->> 'state'));
@@ -34,6 +42,7 @@ BEGIN
     RETURN concat_ws(' AND ', 'true',
         'm.id = ' || quote_literal(s ->> 'id'),
         coalesce('m.queue = ' || quote_literal(relay.named_queue(s)), 'relay.matches(m.queue, ' || quote_literal(s ->> 'queue') || ')'),
+        'm.seq = ANY (' || quote_literal(relay.selected_numbers(s)) || ')',
         'm.key = ' || quote_literal(selected.key),
         'relay.key_name(m.key, m.key_bytes) = ' || quote_literal(selected.name),
         'm.state = ' || quote_literal(s ->> 'state'),
@@ -75,18 +84,25 @@ END $$;
 -- One step of act() through the outbox, in primary key order. It waits for locked rows rather than skip them,
 -- which would reorder a move and leave a purge incomplete.
 CREATE OR REPLACE FUNCTION relay.act_on_waiting(
-    action text, condition text, target text, dry_run boolean, INOUT place jsonb, OUT count bigint, OUT met boolean
+    action text, condition text, target text, dry_run boolean, selection jsonb, INOUT place jsonb, OUT count bigint, OUT met boolean
 ) LANGUAGE plpgsql SET enable_sort = off AS $$
 DECLARE
     after text := format('(m.queue, m.stage, m.seq) > (%L, %L, %L)', place ->> 0, place ->> 1, place ->> 2);
     upto text := 'true';
+    -- A few are found in one step, and sorted. The primary key finds a number only under each stage.
+    is_few boolean := jsonb_strip_nulls(selection) ?| '{id,numbers}';
     edge relay.outbox;
     queues text[];
     stages relay.stage[];
     seqs bigint[];
 BEGIN
-    EXECUTE format('SELECT queue, stage, seq FROM relay.outbox m WHERE %s ORDER BY queue, stage, seq OFFSET 10000 LIMIT 1',
-                   after) INTO edge.queue, edge.stage, edge.seq;
+    IF is_few THEN
+        upto := format('m.stage = ANY (%L)', enum_range(NULL::relay.stage));
+    ELSE
+        EXECUTE format('SELECT queue, stage, seq FROM relay.outbox m WHERE %s ORDER BY queue, stage, seq OFFSET 10000 LIMIT 1',
+                       concat_ws(' AND ', after, 'm.queue = ' || quote_literal(relay.named_queue(selection))))
+        INTO edge.queue, edge.stage, edge.seq;
+    END IF;
     -- An index scan ends on a row comparison only where its first column does, so each step would read all of a long queue.
     IF edge.queue = place ->> 0 AND edge.stage::text = place ->> 1 THEN
         after := format('m.queue = %L AND m.stage = %L AND m.seq > %L', edge.queue, edge.stage, place ->> 2);
@@ -97,9 +113,10 @@ BEGIN
     place := CASE WHEN edge.seq IS NOT NULL THEN jsonb_build_array(edge.queue, edge.stage, edge.seq) END;
     EXECUTE format(
         'SELECT array_agg(queue), array_agg(stage), array_agg(seq), count(*) FROM (SELECT * FROM relay.waiting m '
-        'WHERE %s AND %s AND %s AND %s ORDER BY queue, stage, seq LIMIT 2000) chosen', after, upto, condition,
+        'WHERE %s AND %s AND %s AND %s ORDER BY queue, stage, %s LIMIT 2000) chosen', after, upto, condition,
         CASE action WHEN 'retry' THEN 'm.state IN (''dead'', ''retrying'')' WHEN 'discard' THEN 'm.stage <> ''dead'''
-                    WHEN 'move' THEN format('m.queue <> %L', target) ELSE 'true' END)
+                    WHEN 'move' THEN format('m.queue <> %L', target) ELSE 'true' END,
+        CASE WHEN is_few THEN 'seq + 0' ELSE 'seq' END)
     INTO queues, stages, seqs, count;
     met := count > 0;
     IF count = 2000 THEN
@@ -195,12 +212,14 @@ DECLARE
     batch record;
     work bigint := 0;
     chosen text;
+    numbers bigint[] := relay.selected_numbers(selection);
 BEGIN
     FOR batch IN
         SELECT h.first_seq, h.count + pg_column_size(h.messages) / 1000 AS work FROM relay.history h
         WHERE h.queue = queue AND h.first_seq >= low AND relay.matches(queue, coalesce(selection ->> 'queue', '*'))
           AND h.delivered_at >= coalesce((selection ->> 'since')::timestamptz, '-infinity') AND h.messages IS NOT NULL
           AND h.delivered_at <= coalesce((selection ->> 'until')::timestamptz, 'infinity')
+          AND (numbers IS NULL OR h.first_seq <= ANY (numbers) AND h.last_seq >= ANY (numbers))
         ORDER BY h.first_seq
     LOOP
         high := CASE WHEN work >= 5000 THEN batch.first_seq END;
@@ -268,7 +287,7 @@ END $$;
 CREATE OR REPLACE FUNCTION relay.plan_action(action text, selection jsonb, target text, dry_run boolean, condition text)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    given jsonb := coalesce(jsonb_strip_nulls(selection) - 'allow_older', '{}');
+    given jsonb := coalesce(jsonb_strip_nulls(selection) - '{allow_older,is_exact}'::text[], '{}');
     state text := given ->> 'state';
     sends_again boolean := action IN ('retry', 'move', 'replay');
     guards_newest boolean := sends_again AND selection -> 'allow_older' IS DISTINCT FROM 'true' AND EXISTS (
@@ -336,7 +355,7 @@ BEGIN
         END IF;
         SELECT * INTO place, count, met FROM relay.act_on_waiting(
             action, condition || CASE WHEN avoids_pending THEN relay.unless_pending() ELSE '' END, target, dry_run,
-            coalesce(place, beginning));
+            selection, coalesce(place, beginning));
         -- A message that changes state moves in the index, perhaps behind the walk: walk until none is met.
         again := again IS TRUE OR met AND NOT dry_run AND action <> 'retry' AND selection ->> 'state' IS NULL;
         IF place IS NULL AND avoids_pending AND NOT again THEN

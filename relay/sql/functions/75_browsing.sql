@@ -10,11 +10,11 @@ SELECT queue, delivered_at, first_seq, last_seq, count FROM relay.receipts;
 -- Select from it by `delivered_at`. Plan: history_time and the receipts' primary key; `|| ''` rules out history's.
 CREATE OR REPLACE VIEW relay.delivered_messages AS
 SELECT id, queue || '' AS queue, key, payload, payload_bytes, tombstone, headers, state, attempts, last_error, created_at,
-       deliver_at, retry_at, delivered_at, seq, traceback
+       deliver_at, retry_at, delivered_at, seq, traceback, key_bytes
 FROM relay.receipted WHERE is_shown
 UNION ALL
 SELECT id, queue || '', key, payload, payload_bytes, tombstone, headers, state, attempts, last_error, created_at,
-       deliver_at, retry_at, delivered_at, seq, traceback
+       deliver_at, retry_at, delivered_at, seq, traceback, key_bytes
 FROM relay.archived;
 
 -- A line of a list for each of the first rows `m` of the view that meet the condition. A large payload is not read.
@@ -25,7 +25,7 @@ DECLARE
 BEGIN
     EXECUTE format($query$
         SELECT coalesce(jsonb_agg(jsonb_build_object(
-            'id', id, 'queue', relay.legible(queue), 'seq', seq, 'key', relay.legible(key), 'state', state,
+            'id', id, 'queue', relay.legible(queue), 'seq', seq, 'key', relay.shown_key(key, key_bytes), 'state', state,
             'attempts', attempts, 'last_error', relay.legible(left(last_error, 300)), 'created_at', created_at,
             'delivered_at', delivered_at,
             'form', CASE WHEN tombstone THEN 'tombstone' WHEN payload IS NULL THEN 'bytes' ELSE 'json' END,
@@ -47,7 +47,7 @@ DECLARE
     lookup text := CASE
         WHEN stage <> 'push' AND selection ? 'id' THEN format('id = %L AND stage <> ''push''', selection ->> 'id')
         WHEN stage <> 'push' AND selection ? 'key'
-            THEN format('%s AND key = %L ORDER BY relay.turn(stage, attempts, seq)', here, selection ->> 'key')
+            THEN format('%s AND key = %L ORDER BY relay.turn(stage, attempts, seq)', here, (relay.selected_key(selection ->> 'key')).key)
         WHEN stage = 'push' AND selection ->> 'state' = 'retrying' THEN here || ' AND due_at IS NOT NULL ORDER BY due_at'
         WHEN selection ->> 'state' = 'leased' THEN here || ' AND lease_token IS NOT NULL ORDER BY lease_token' END;
 BEGIN
@@ -181,11 +181,11 @@ DECLARE
     most_headers CONSTANT integer := 100;
 BEGIN
     SELECT w.id, w.key, w.payload, w.payload_bytes, w.tombstone, w.headers, w.state, w.attempts, w.last_error, w.created_at,
-           w.deliver_at, w.retry_at, w.delivered_at, w.traceback
+           w.deliver_at, w.retry_at, w.delivered_at, w.traceback, w.key_bytes
     INTO m FROM relay.waiting w WHERE w.queue = queue AND w.stage = ANY ('{dead,scheduled,push,pull}') AND w.seq = seq;
     IF NOT FOUND THEN
         SELECT d.id, d.key, d.payload, d.payload_bytes, d.tombstone, d.headers, d.state, d.attempts, d.last_error, d.created_at,
-               d.deliver_at, d.retry_at, d.delivered_at, d.traceback
+               d.deliver_at, d.retry_at, d.delivered_at, d.traceback, d.key_bytes
         INTO m FROM relay.delivered_messages d WHERE d.queue = queue AND d.seq = seq AND d.delivered_at = ANY (delivered_at || ARRAY(
             SELECT near.delivered_at FROM (
                 SELECT b.delivered_at, b.last_seq FROM relay.delivered_batches b WHERE b.queue = queue AND b.first_seq <= seq
@@ -195,7 +195,7 @@ BEGIN
     IF FOUND THEN
         payload := coalesce(m.payload_bytes, convert_to(relay.legible(m.payload::text), 'UTF8'), '');
         details := jsonb_build_object(
-            'id', m.id, 'queue', queue, 'seq', seq, 'key', relay.legible(m.key), 'state', m.state, 'attempts', m.attempts,
+            'id', m.id, 'queue', queue, 'seq', seq, 'key', relay.shown_key(m.key, m.key_bytes), 'state', m.state, 'attempts', m.attempts,
             'last_error', relay.legible(left(m.last_error, 5000)), 'traceback', relay.legible(right(m.traceback, 50000)),
             'created_at', m.created_at, 'deliver_at', m.deliver_at, 'retry_at', m.retry_at, 'delivered_at', m.delivered_at,
             'form', CASE WHEN m.tombstone THEN 'tombstone' WHEN m.payload IS NULL THEN 'bytes' ELSE 'json' END,
@@ -219,7 +219,7 @@ DECLARE
     budget CONSTANT integer := 40000;
     side text := CASE WHEN is_later THEN '>' ELSE '<' END;
     direction text := CASE WHEN is_later THEN 'ASC' ELSE 'DESC' END;
-    wanted text := format('m.queue = %L AND m.key = %L AND m.seq %s %s', queue, key, side, seq);
+    wanted text := format('m.queue = %L AND %s AND m.seq %s %s', queue, relay.condition(jsonb_build_object('key', key)), side, seq);
     stage relay.stage;
     edge bigint;
     times timestamptz[];

@@ -25,7 +25,7 @@ FROM (VALUES
     ('{admin}', false, '{create_queue,drop_queue,set_max_message_bytes,pause,resume,act,find,legible,shown_key}'),
     ('{admin}', false, '{history_ends,lacks_tombstone,copies_elsewhere,undelivered_of,erase_traces,give_up_transaction}'),
     ('{admin}', false, '{take_back,skip,is_skip_waiting,make_due}'),
-    ('{admin}', false, '{browse,message_at,neighbours,queue_details,past_rates}'),
+    ('{admin}', false, '{browse,message_at,neighbours,queue_details,past_rates,lift_pause}'),
     ('{admin}', true, '{forget_ids,reopen_versions}'),
     ('{}', false, '{wake,refuse_unreadable,drop_receipts,send_adopted,refuse_truncate}'),
     ('{}', true, '{pass_by_delivered}')
@@ -108,6 +108,8 @@ ALTER FUNCTION relay.prune SET lock_timeout = '10ms';
 ALTER FUNCTION relay.archive_receipts SET lock_timeout = '500ms' SET work_mem = '32MB';
 ALTER FUNCTION relay.mend_numbering SET lock_timeout = '500ms';
 ALTER FUNCTION relay.take_back SET lock_timeout = '2s';
+ALTER FUNCTION relay.pause SET lock_timeout = '5s';
+ALTER FUNCTION relay.lift_pause SET lock_timeout = '5s';
 ALTER FUNCTION relay.status SET lock_timeout = '1s' SET enable_seqscan = off SET enable_bitmapscan = off;
 -- A page passes through memory, and should not spill to disk.
 ALTER FUNCTION relay.fetch SET work_mem = '32MB';

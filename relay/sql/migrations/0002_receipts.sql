@@ -103,6 +103,7 @@ ALTER TABLE relay.seen ADD seen_at timestamptz NOT NULL DEFAULT now();
 -- A table can feed several queues, by trigger or from the log.
 DROP FUNCTION IF EXISTS relay.capture, relay.uncapture, relay.backfill, relay.captured, relay.drop_capture_functions,
     relay.outdated_captures;
+DROP FUNCTION IF EXISTS relay.act_on_waiting;
 ALTER TABLE relay.captures
     DROP CONSTRAINT captures_pkey, ADD PRIMARY KEY (source, queue),
     ADD via text NOT NULL DEFAULT 'trigger',

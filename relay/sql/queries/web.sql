@@ -12,3 +12,6 @@ SELECT relay.queue_details(%(queue)s)
 
 -- name: past_rates
 SELECT steps_ago, rates FROM relay.past_rates(%(step_seconds)s, %(steps)s)
+
+-- name: lift_pause
+SELECT relay.lift_pause(%(pattern)s)

@@ -84,6 +84,7 @@ async function refresh() {
     main.prepend(notice);
     return;
   }
+  if (picks().some((pick) => pick.checked) && !freshMain.querySelector("[data-holds-selection]")) return;
   update(main, freshMain);
   document.title = fresh.title;
   showState();

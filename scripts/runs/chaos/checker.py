@@ -21,7 +21,7 @@ class Write:
     outcome: Outcome = "unknown"  # a message that was rolled back or cancelled has "failed"
     not_before: float | None = None  # for a scheduled message, in seconds since the epoch
 
-    def follows(self, other: "Write") -> bool:
+    def follows(self, other: Write) -> bool:
         """Whether the order of a key puts it later."""
         return self.began > other.committed or (
             self.transaction == other.transaction and self.position > other.position

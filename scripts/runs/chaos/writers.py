@@ -35,7 +35,7 @@ class Writer:
                             self._cancel(connection)
                         else:
                             self._transact(connection)
-            except (psycopg.OperationalError, psycopg.Rollback):  # the latter escapes if the rollback itself fails
+            except psycopg.OperationalError, psycopg.Rollback:  # the latter escapes if the rollback itself fails
                 time.sleep(0.2)
 
     def _transact(self, connection: psycopg.Connection[Any]) -> None:
