@@ -14,7 +14,7 @@ from stack import tools
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 JAVA = "class Send { public static void main(String[] url) throws Exception { var connection = java.sql.DriverManager.getConnection(url[0]);\n%s } }"
-OWN_TESTS = {"schema-registry.md"}  # run where their servers are
+OWN_TESTS = {"schema-registry.md", "tutorial.md"}  # run where their servers are
 # How many messages each page's snippets leave in the outbox or its history.
 MESSAGES = {"README.md": 1, "sending.md": 7, "python.md": 5, "pull-queues.md": 2, "capture.md": 1}
 

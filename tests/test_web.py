@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 from urllib.request import HTTPCookieProcessor, build_opener
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import psycopg
 import pytest
@@ -145,8 +145,8 @@ def test_read_only_offers_nothing_and_writes_nothing(db, url, serve):
         ("messages?from=[", 400, "json"),
         ("messages?key=%00", 400, "nicode"),
         ("message?id=7&queue=q&seq=x", 400, "must be a whole number"),
-        (f"message?id={uuid4()}", 404, "did not find"),
-        (f"payload?id={uuid4()}", 404, "has gone"),
+        (f"message?id={UUID(int=1)}", 404, "did not find"),
+        (f"payload?id={UUID(int=1)}", 404, "has gone"),
         ("queue", 400, "names no queue"),
         ("queue?name=%00", 400, "NUL"),
         ("queue?name=q&database=eu", 404, "no database named 'eu'"),
