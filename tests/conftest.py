@@ -16,6 +16,14 @@ pytest.register_assert_rewrite("helpers")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Started first, so that no test process is left with one of them when the others have ended.
+SLOWEST = ("exactly_once", "chaos", "causes", "examples", "newest", "web_browser", "packaging", "scale", "log")
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
 
 @pytest.fixture(scope="session")
 def postgres():

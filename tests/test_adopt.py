@@ -156,3 +156,27 @@ def test_a_table_with_heirs_and_a_view_are_refused(events, db):
     for table, cause in (("events", "inherit from"), ("seen", "not a table"), ("relay.outbox", "not a table")):
         with pytest.raises(psycopg.DataError, match=cause):
             adopt(db, table=table)
+
+
+def test_layouts_that_would_go_wrong_are_refused(db):
+    db.execute("CREATE TABLE by_state (body text, sent_at timestamptz) PARTITION BY RANGE (sent_at)")
+    with pytest.raises(psycopg.DataError, match="whether a row has been sent"):
+        db.execute("SELECT relay.adopt_table('by_state', 'q', 'body')")
+    db.execute("CREATE TABLE tied (k text, body text, n int); INSERT INTO tied VALUES ('k', 'a', 1), ('k', 'b', 1)")
+    adopt = "SELECT relay.adopt_table('tied', 'q', 'body', 'k', pending => 'true', order_by => %s)"
+    with pytest.raises(psycopg.DataError, match="equal in the columns"):
+        db.execute(adopt, [["n"]])
+    assert one(db, adopt, ["n", "ctid"]) == 2
+    db.execute("ALTER TABLE tied DROP k CASCADE")
+    assert "inserts fail" in one(db, "SELECT relay.status()::text")
+
+
+def test_the_tables_owner_can_still_add_a_partition(db, url):
+    role = f"owner_{url.rpartition('/')[2]}"
+    db.execute(f"CREATE ROLE {role}; CREATE SCHEMA app AUTHORIZATION {role}; SET ROLE {role}")
+    db.execute("CREATE TABLE app.t (id int PRIMARY KEY, body text) PARTITION BY RANGE (id); RESET ROLE")
+    db.execute("SELECT relay.adopt_table('app.t', 'q', 'body'), relay.capture('app.t', 'q', '{body}')")
+    db.execute(
+        f"SET ROLE {role}; CREATE TABLE app.rest PARTITION OF app.t DEFAULT; INSERT INTO app.t VALUES (1, 'x'); RESET ROLE"
+    )
+    assert one(db, "SELECT count(*) FROM relay.outbox") == 2

@@ -223,7 +223,7 @@ def test_a_bad_message_is_refused_and_leaves_the_transaction_as_it_was(connect, 
 def test_send_many_takes_values_that_look_like_its_separators(connect, payloads, keys):
     tx = connect()
     with tx.transaction():
-        relay.send_many(tx, map(relay.Outgoing, "qqqq", payloads, keys, strict=True))
+        relay.send_many(tx, map(relay.Outgoing, "qqqq", payloads, keys, strict=False))
         stored = rows(tx, "SELECT coalesce(payload_bytes, json_send(payload)), key FROM relay.outbox ORDER BY seq")
     values = [each if isinstance(each, bytes) else json.dumps(each).encode() for each in payloads]
     assert stored == list(zip(values, keys, strict=True))

@@ -2,6 +2,9 @@
 
 import json
 import signal
+import subprocess
+import sys
+import time
 
 import psycopg
 import pytest
@@ -9,6 +12,7 @@ import yaml
 
 from helpers import assert_complete, cli, fill, get, one, send, wait_drained, waiting
 from stack.process import free_port, wait_for
+from web_helpers import deliver
 
 CONNECTIONS = (
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'outbox-relay'"
@@ -35,19 +39,19 @@ def test_each_is_served_whatever_ails_the_others_and_rests_when_quiet(urls, dbs,
     route = {"queue": "q", "topic": "{database}." + topic, "delivery": "exactly-once", "headers": {"in": "{database}"}}
     daemon = start_relay(route, {"queue": "*"}, url=broken | urls, http=f"127.0.0.1:{port}")
 
-    def deliver(start):
+    def drain(start):
         for db in dbs:
             fill(db, "q", 3000, start=start)
             send(db, topic)
         for db in dbs:
             wait_drained(db)
 
-    deliver(0)
+    drain(0)
     threads = daemon.processes()[0].num_threads()
     wait_for(lambda: daemon.processes()[0].num_threads() <= threads - 12, "the producers to go")
     metrics = get(port, "/metrics")[1].splitlines()
     wait_for(lambda: [one(db, CONNECTIONS) for db in dbs] == [2, 2])
-    deliver(3000)
+    drain(3000)
     for name, each in zip(urls, topics, strict=True):
         assert_complete(kafka, each, 6000)
         assert {dict(record.headers())["in"] for record in kafka.read(each)} == {name.encode()}
@@ -100,3 +104,39 @@ def test_commands_report_each_database_and_go_on_past_one_that_fails(urls, dbs, 
     assert "matches none of away, bare, eu, us" in relay("list", "--database", "asia", code=2)
     assert "database.failed database=away" in relay("run", "--once", code=3)
     assert ([waiting(db) for db in dbs], kafka.count(topic)) == ([1, 0], 1)
+
+
+def configured(folder, urls):
+    (config := folder / "relay.yaml").write_text(
+        yaml.safe_dump({"databases": {n: {"url": u} for n, u in urls.items()}})
+    )
+    return config
+
+
+def test_an_action_is_taken_once_in_a_database_with_two_names(url, db, tmp_path):
+    config = configured(tmp_path, {"one": url, "two": url.replace("127.0.0.1", "localhost")})
+    send(db, "q")
+    deliver(db, "q")
+    assert "the same database as" in cli("replay", "--queue", "q", "--yes", "-c", config, code=2)
+    assert waiting(db) == 1
+
+
+def test_a_locked_database_does_not_hold_up_the_report(urls, dbs, tmp_path):
+    with dbs[0].transaction():
+        dbs[0].execute("LOCK relay.outbox")
+        reports = json.loads(cli("list", "--json", "-c", configured(tmp_path, urls), code=3))["databases"]
+    assert {name: "error" in report for name, report in reports.items()} == {"eu": True, "us": False}
+
+
+def test_an_interrupted_action_says_where_it_had_finished(urls, dbs, tmp_path):
+    for db in dbs:
+        send(db, "q")
+    command = [sys.executable, "-m", "relay", "purge", "--queue", "q", "--yes", "-c", configured(tmp_path, urls)]
+    with dbs[0].transaction():
+        dbs[0].execute("SELECT FROM relay.outbox FOR UPDATE")
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as purging:
+            wait_for(lambda: not waiting(dbs[1]) and one(dbs[1], "SELECT count(*) FROM pg_locks WHERE NOT granted"))
+            time.sleep(0.5)
+            purging.send_signal(signal.SIGINT)
+            assert "It had finished in us." in purging.communicate()[1]
+    assert [waiting(db) for db in dbs] == [1, 0]

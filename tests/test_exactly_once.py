@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from confluent_kafka.admin import NewTopic
@@ -34,6 +35,7 @@ from stack.kafka import Kafka
 from stack.late_proxy import Hold, LateProxy, Request
 from stack.postgres import Postgres, sql
 from stack.process import wait_for
+from stack.proxy import Proxy
 
 ONCE = {"queue": "*", "delivery": "exactly-once", "retry": QUICK}
 COMPACTED = {"cleanup.policy": "compact"}
@@ -267,9 +269,11 @@ def test_a_certain_rejection_costs_no_transaction(db, kafka, start_relay):
     assert len(list(kafka.read(topic, isolation="read_uncommitted"))) == 500
 
 
-def test_a_topic_that_takes_nothing_holds_only_its_queue(db, url, kafka, topic, start_relay):
-    sick = kafka.create_topic(config={"message.timestamp.before.max.ms": "0"})
-    start_relay(ONCE)
+def test_a_topic_that_takes_nothing_holds_only_its_queue(db, url, kafka, topic, start_relay, stack):
+    # Records take 100 ms to arrive, and so are too old. The broker's own markers must not be, or it never ends the abort.
+    sick = kafka.create_topic(config={"message.timestamp.before.max.ms": "90"})
+    distant = stack.enter_context(kafka_proxy(kafka, partial(Proxy, round_trip=0.2)))
+    start_relay(ONCE, bootstrap=through(distant))
     fill(db, sick, 100)
     fill(db, "missing", 1)
     with Traffic(url, topic) as traffic:

@@ -41,6 +41,9 @@ def test_no_capture_makes_an_update_fail(db, url):
     refused = [("keyless", "a", "no primary key")]
     if is_18(db):
         db.execute("CREATE TABLE v (id int PRIMARY KEY, a int, virtual int GENERATED ALWAYS AS (a))")
+        for call in ("capture('v', 'q', '{virtual}')", "adopt_table('v', 'q', 'a', 'virtual')"):
+            with pytest.raises(psycopg.DataError, match="virtual generated"):
+                db.execute(f"SELECT relay.{call}")
         db.execute("CREATE PUBLICATION theirs FOR TABLE u (id)")
         refused += [("v", "a", "virtual generated column"), ("u", "a", "column list")]
     else:

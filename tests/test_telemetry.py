@@ -5,6 +5,7 @@ import sys
 import threading
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import entry_points
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -168,7 +169,8 @@ def test_otel_settings_stop_neither_delivery_nor_metrics(db, topic, start_relay,
     send(db, topic)
     wait_drained(db)
     assert "relay_published_total{" in get(port, "/metrics")[1]
-    assert ("install the grpc extra" in daemon.log) != is_disabled
+    has_grpc = entry_points(group="opentelemetry_traces_exporter", name="otlp_proto_grpc")
+    assert ("install the grpc extra" in daemon.log) == (not is_disabled and not has_grpc)
 
 
 def test_labels_are_bounded(db, topic, start_relay):

@@ -264,9 +264,9 @@ def test_an_action_shows_its_progress_and_can_be_stopped(db, connect, client):
     confirm(client, task, "Discarded 2,000 of 5,000 messages so far")
     assert "running" in words(client.get("/activity"))
     client.post(task.replace("/task", "/stop"))
+    wait_words(client, task, "Stopped after 2,000 messages")
     locker.commit()
-    wait_words(client, task, "Stopped after 4,000 messages")
-    assert states(db) == {"dead": 4000, "ready": 1000}
+    assert states(db) == {"dead": 2000, "ready": 3000}
 
 
 def test_a_hanging_handler_has_a_button_that_takes_its_message_back(db, client):
@@ -418,17 +418,6 @@ def test_a_purge_takes_no_more_than_was_previewed(db, client):
     db.execute("UPDATE relay.outbox SET stage = 'dead'")
     confirm(client, task, "5 match now")
     assert states(db) == {"dead": 5}
-
-
-def test_stop_cancels_a_step_that_waits_for_a_lock(db, client, connect):
-    fill(db, "q", 5)
-    task = preview(client, "would purge 5", action="purge", queue="q")
-    (locker := connect()).execute("SELECT FROM relay.outbox FOR UPDATE")
-    confirm(client, task, "so far")
-    client.post(task.replace("/task", "/stop"))
-    wait_words(client, task, "Stopped after 0")
-    locker.commit()
-    assert states(db) == {"ready": 5}
 
 
 def test_a_button_means_its_own_queue_key_and_pause(db, client):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from relay.admin.twins import Reached, refuse_a_twin
 from relay.admin.words import count
 from relay.config.model import Config, Delivery, Route
 from relay.errors import RelayError
@@ -22,8 +23,6 @@ from relay.store.replication import try_replication
 
 _ASK_ONCE = 3600
 _ADDRESS = ("host", "port", "dbname")
-
-Reached = dict[tuple[object, ...], str]  # the name of the database that was found at each address
 
 
 class Finding(NamedTuple):
@@ -46,10 +45,7 @@ def _database(config: Config, reached: Reached) -> Generator[Finding, None, list
     step = "database"
     try:
         with connect(config.database) as connection:
-            info = connection.info
-            address = info.hostaddr or info.host, info.port, info.dbname, info.user, info.options
-            if (twin := reached.setdefault(address, config.name)) != config.name:
-                raise RelayError(f"this is the same database as {twin}: give each database one name")
+            refuse_a_twin(reached, config.name, Direct(connection))
             yield Finding(step, True, f"PostgreSQL {connection.info.server_version // 10000}")
             step, caller = "schema", Direct(connection)
             yield Finding(step, True, f"version {schema.require(caller).version}")

@@ -210,6 +210,10 @@ _EXPLAINERS: dict[str, Callable[[Problem], Words]] = {
         "finish it with COMMIT PREPARED or ROLLBACK PREPARED",
     ),
     "capture_outdated": _capture_outdated,
+    "adoption_outdated": lambda p: Words(
+        f"The adopted table {p['table']} no longer fits: {p['error']}.",
+        "run `relay adopt` on it again, and on any table that inherits from it",
+    ),
     "row_unsent": _row_unsent,
     "slot_lost": lambda p: Words(
         f"The slot {p['name']} is lost, and no change is read from the log: {p['loss']}.",

@@ -1,5 +1,6 @@
 """The check command."""
 
+from relay.admin.twins import Reached
 from relay.cli import display
 from relay.cli.databases import Outcome, for_each, report
 from relay.cli.options import AsJson, ConfigFile, DatabaseGlob, full_config
@@ -9,7 +10,7 @@ lazy from relay.admin import checks
 
 def check(config: ConfigFile = None, database: DatabaseGlob = None, as_json: AsJson = False) -> None:
     """Test the configuration, the database, the schema, the rights, Kafka and each route's topic."""
-    reached: checks.Reached = {}
+    reached: Reached = {}
 
     def check_one(one: Config) -> Outcome:
         findings = list(checks.findings(one, reached))

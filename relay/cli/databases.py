@@ -1,17 +1,20 @@
 """Runs a command on each of the chosen databases, and reports each one's outcome."""
 
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import psycopg
 import typer
 from rich.console import RenderableType
 from rich.text import Text
 
+from relay.admin.twins import Reached, refuse_a_twin
 from relay.admin.words import count
 from relay.cli import display
 from relay.cli.options import Exit, chosen, connected, exit_for, print_json
@@ -22,6 +25,11 @@ from relay.store.errors import describe
 from relay.telemetry.logs import printable
 
 _AT_ONCE = 32  # so that those that cannot be reached are waited for together
+_WAIT_FOR_A_LOCK = "5s"  # among many, since the report waits for all of them
+_WAIT_TO_TIDY_UP = 10
+
+_connected: WeakSet[Direct] = WeakSet()
+_interrupted = threading.Event()
 
 
 class Outcome(NamedTuple):
@@ -38,18 +46,25 @@ class Failed(NamedTuple):
 class Link:
     """A caller that connects when it is used, so that hundreds can wait for an answer without a connection each."""
 
-    def __init__(self, name: str, address: Database) -> None:
+    def __init__(self, name: str, address: Database, reached: Reached) -> None:
         self.name = name
+        self._reached = reached
         self.address = address
         self._stack = ExitStack()
         self._caller: Direct | None = None
 
     @property
     def caller(self) -> Direct:
-        self._caller = self._caller or self._stack.enter_context(connected(self.address))
+        if self._caller is None:
+            caller = self._stack.enter_context(connected(self.address, _WAIT_FOR_A_LOCK if self.name else None))
+            refuse_a_twin(self._reached, self.name, caller)
+            self._caller = caller
+            _connected.add(caller)
         return self._caller
 
     def call(self, name: str, /, **parameters: object) -> Any:
+        if _interrupted.is_set():
+            raise RelayError("interrupted")
         return self.caller.call(name, **parameters)
 
     def use[T](self, work: Callable[[Link], T]) -> T:
@@ -61,7 +76,8 @@ class Link:
 
 
 def links(path: Path | None, glob: str | None) -> dict[str, Link]:
-    return {name: Link(name, address) for name, address in chosen(path, glob).items()}
+    reached: Reached = {}
+    return {name: Link(name, address, reached) for name, address in chosen(path, glob).items()}
 
 
 def for_each[S, T](subjects: Mapping[str, S], work: Callable[[S], T]) -> dict[str, T | Failed]:
@@ -76,10 +92,23 @@ def for_each[S, T](subjects: Mapping[str, S], work: Callable[[S], T]) -> dict[st
             return Failed(describe(error), exit_for(error))
 
     threads = ThreadPoolExecutor(_AT_ONCE)
+    running = {name: threads.submit(attempt, subject) for name, subject in subjects.items()}
     try:
-        return dict(zip(subjects, threads.map(attempt, subjects.values()), strict=True))
-    finally:
+        return {name: future.result() for name, future in running.items()}
+    except KeyboardInterrupt:
         threads.shutdown(wait=False, cancel_futures=True)
+        _interrupt(running)
+        raise
+
+
+def _interrupt[T](running: Mapping[str, Future[T | Failed]]) -> None:
+    """Lets each one tidy up, and says how far the command got."""
+    _interrupted.set()
+    for caller in list(_connected):
+        caller.cancel()
+    ended = wait([future for future in running.values() if not future.cancelled()], _WAIT_TO_TIDY_UP).done
+    done = [name for name, future in running.items() if future in ended and not isinstance(future.result(), Failed)]
+    print(f"relay: interrupted. It had finished in {', '.join(done) or 'no database'}.", file=sys.stderr)
 
 
 def on_each[T](path: Path | None, glob: str | None, work: Callable[[Link], T]) -> dict[str, T | Failed]:

@@ -52,9 +52,9 @@ def chosen(path: Path | None, glob: str | None) -> dict[str, Database]:
 
 
 @contextmanager
-def connected(address: Database) -> Iterator[Direct]:
+def connected(address: Database, patience: str | None = None) -> Iterator[Direct]:
     with connect(address) as connection:
-        caller = Direct(connection)
+        caller = Direct(connection, patience)
         schema.require_unlocked(caller)
         schema.require(caller)
         yield caller

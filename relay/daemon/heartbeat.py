@@ -40,8 +40,10 @@ class Heartbeat:
         return self._session.tried_at
 
     def _step(self) -> float:
+        before = self.lease
         self._persistence(self._renew)
-        self._wake()
+        if self.is_lost or (self.lease.members, self.lease.term) != (before.members, before.term):
+            self._wake()
         return min(_LONGEST_GAP, self._length.total_seconds() / _BEATS_IN_A_LEASE)
 
     def _renew(self) -> None:

@@ -14,7 +14,7 @@ from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles
 
 _GAP_AFTER_RECEIPTS = 0.1
-_PRUNE_GAP = 3
+_PRUNE_GAP = _IDLE_GAP_AMONG_MANY = 3
 _GAP_AFTER_ERROR = 1
 
 
@@ -27,14 +27,16 @@ class Maintenance:
         survey: Callable[[Caller], float],
         claim_stream: Callable[[Caller], float],
         wake: Callable[[], None],
+        is_among_many: bool,
     ) -> None:
         self._session = session
         self._troubles = troubles
+        self._idle_gap = _IDLE_GAP_AMONG_MANY if is_among_many else schedules.LOOK_GAP
         self._archiver = Archiver(is_draining)
         # Each returns the seconds until it is due again.
         self._timed: dict[str, Callable[[Caller], float]] = {
             "pruning": lambda caller: 0 if housekeeping.prune(caller) else _PRUNE_GAP,
-            "scheduling": schedules.tick,
+            "scheduling": lambda caller: schedules.tick(caller, self._idle_gap),
             "surveying": survey,
             "claiming the log": claim_stream,
         }
@@ -49,6 +51,8 @@ class Maintenance:
                 if time.monotonic() >= self._due_at[job]:
                     pause = self._attempt(job, step)
                     self._due_at[job] = time.monotonic() + pause
+        if archive_in > _GAP_AFTER_RECEIPTS:  # new receipts bring it forward
+            archive_in = self._idle_gap
         return max(0, min(archive_in, min(self._due_at.values()) - time.monotonic()))
 
     def _attempt(self, job: str, step: Callable[[Session], float]) -> float:

@@ -44,8 +44,8 @@ class Runner:
             self.config, self._restart_at = config, 0
             self.service.stop(is_in_a_hurry=False)
 
-    def has_ended(self) -> bool:
-        """For good. Otherwise, it starts the next service once that is due."""
+    def tend(self) -> bool:
+        """Starts the next service once that is due. True if it has ended for good."""
         if not self.running.done():
             return False
         has_failed = self.running.exception() is not None

@@ -135,6 +135,8 @@ class Service:
             def join() -> None:
                 schema.require(session)
                 routes = [route.queue for route in config.routes]
+                with self._commons.joining:
+                    self._commons.names[me] = config.name
                 membership.join(session, me, f"{socket.gethostname()}:{os.getpid()}", routes, config.lease)
                 if config.name:
                     self._refuse_a_twin(session, me)
@@ -154,8 +156,8 @@ class Service:
         with self._commons.joining:
             twin = next((names[each.id] for each in members if names.get(each.id, name) != name), None)
             if twin is None:
-                names[me] = name
                 return
+            del names[me]  # so that the other, if it is joining too, does not yield as well
         membership.leave(session, me)
         raise TwinError(f"this is the same database as {twin}, which is served: give each database one name")
 
@@ -179,6 +181,7 @@ class Service:
             lambda caller: pipeline.survey.step(caller),
             duty.step,
             wake.set,
+            is_among_many=bool(config.name),
         )
         around = Surroundings(
             me,

@@ -89,7 +89,7 @@ class Supervisor:
                 raise RuntimeError("the thread that looks up topics has died")
             if room := self._commons.room:
                 room.databases = len(self._runners)
-            have_ended = [runner.has_ended() for runner in self._runners.values()]
+            have_ended = [runner.tend() for runner in self._runners.values()]
             if all(have_ended):
                 return _is_all_delivered([runner.running for runner in self._runners.values()])
             if self._is_reloading:

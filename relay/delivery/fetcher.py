@@ -90,7 +90,7 @@ class Fetcher:
     @property
     def page_size(self) -> float:
         """As a part of a full page."""
-        return self._room.page_size(self) if self._room else 1
+        return self._room.page_size(self, time.monotonic()) if self._room else 1
 
     def start(self) -> None:
         """Starts the next trip, if there is anything to go for."""
@@ -123,7 +123,7 @@ class Fetcher:
     def close(self) -> None:
         self._background.close()
         if self._room:
-            self._room.note(self, is_flooded=False)
+            self._room.note(self, is_flooded=False, now=time.monotonic())
 
     def _plan(self, now: float) -> _Plan:
         queues, pace = self._queues, self._pace
@@ -200,4 +200,4 @@ class Fetcher:
         if is_flooded:
             self._draining_until = ended_at + _DRAINING_FOR
         if self._room and (is_flooded or not scan.leaves_out_full):
-            self._room.note(self, is_flooded)
+            self._room.note(self, is_flooded, ended_at)

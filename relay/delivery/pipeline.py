@@ -32,8 +32,8 @@ from relay.telemetry import logs
 from relay.trouble import Kind, Trouble, Troubles, rank
 
 _WAIT_FOR_KAFKA = 0.002  # at a time, so that a page that arrives meanwhile is sorted while Kafka works
-_LONGEST_WAIT, _LONGEST_WAIT_AT_REST = 0.25, 1
-_REST_AFTER = 10  # seconds without a round, after which a database among many gives up its producers
+_LONGEST_WAIT, _LONGEST_WAIT_WHEN_UNUSED = 0.25, 1
+_UNUSED_AFTER = 10  # seconds without a round, after which a database among many gives up its producers
 _ASSESS_GAP, _ASSESS_GAP_FOR_EACH_QUEUE = 0.2, 20e-6
 _MOST_QUEUE_TROUBLES = 100
 _FINISH_RECORDING = 2
@@ -119,14 +119,16 @@ class Pipeline:
         self._send(taken)
         self._assess()
         self._awaits_topics = self.queues.is_looking_up or bool(self.queues.with_waiting_rows())
-        self._wait(_LONGEST_WAIT_AT_REST if self._is_at_rest() else _LONGEST_WAIT)
+        self._wait(_LONGEST_WAIT_WHEN_UNUSED if self._is_unused() else _LONGEST_WAIT)
 
     def finish(self, deadline: Callable[[], float]) -> None:
-        """Lets what is in flight land by the deadline, and then be recorded."""
+        """Lets what is in flight land by the deadline, and then be recorded. Without a lease nothing more can land."""
         while any(publisher.flights for publisher in self._publishers.values()) and time.monotonic() < deadline():
             self._around.wake.clear()
             self._follow_lease()
             self._land_flights()
+            if self._term is None:
+                break
             self.recorder.step()
             self._wait(longest=_WAIT_FOR_KAFKA)
         give_up_at = time.monotonic() + _FINISH_RECORDING
@@ -147,8 +149,8 @@ class Pipeline:
         if self._awaits_topics or self._around.room is None:
             self._around.wake.set()
 
-    def _is_at_rest(self) -> bool:
-        is_quiet = time.monotonic() > self._sent_at + _REST_AFTER and not self._awaits_topics
+    def _is_unused(self) -> bool:
+        is_quiet = time.monotonic() > self._sent_at + _UNUSED_AFTER and not self._awaits_topics
         return is_quiet and self._around.room is not None
 
     def _may_send(self) -> bool:
@@ -214,7 +216,7 @@ class Pipeline:
         if now < self._assess_at:
             return
         self._assess_at = now + _ASSESS_GAP + len(self.queues) * _ASSESS_GAP_FOR_EACH_QUEUE
-        if time.monotonic() > self._sent_at + _REST_AFTER and self._around.room:
+        if self._is_unused():
             for publisher in self._publishers.values():
                 publisher.rest()
         self._recovery.follow(self.queues.in_doubt)

@@ -3,28 +3,28 @@
 Nobody waits for room, so a database that is stuck with its rows in hand holds up no other.
 """
 
-_PAGES_TO_SHARE = 2
+_PAGES_TO_SHARE = 4
+_FLOODED_FOR = 3  # seconds; one that has gone silent keeps no share
 _SMALLEST_PAGE = 1 / 50
 _CROWDED_ABOVE = 50  # databases
 
 
 class Room:
     def __init__(self) -> None:
-        self._flooded: set[object] = set()
+        self._flooded_at: dict[object, float] = {}
         self.databases = 0
 
     @property
     def is_crowded(self) -> bool:
         return self.databases > _CROWDED_ABOVE
 
-    def note(self, reader: object, is_flooded: bool) -> None:
+    def note(self, reader: object, is_flooded: bool, now: float) -> None:
         if is_flooded:
-            self._flooded.add(reader)
+            self._flooded_at[reader] = now
         else:
-            self._flooded.discard(reader)
+            self._flooded_at.pop(reader, None)
 
-    def page_size(self, reader: object) -> float:
+    def page_size(self, reader: object, now: float) -> float:
         """As a part of a full page. Each starts small, or all that are flooded at once would take a full one."""
-        if reader not in self._flooded:
-            return _SMALLEST_PAGE
-        return min(1, max(_SMALLEST_PAGE, _PAGES_TO_SHARE / len(self._flooded)))
+        flooded = [each for each, at in list(self._flooded_at.items()) if at > now - _FLOODED_FOR]
+        return min(1, max(_SMALLEST_PAGE, _PAGES_TO_SHARE / len(flooded))) if reader in flooded else _SMALLEST_PAGE

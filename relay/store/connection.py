@@ -1,6 +1,6 @@
 """Opens connections with the relay's defaults."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import psycopg
@@ -12,6 +12,7 @@ from relay.store.queries import query
 
 Connection = psycopg.Connection[Any]
 
+_CANCEL_TIMEOUT = 3
 _DEFAULTS = {
     "application_name": "outbox-relay",
     "connect_timeout": "5",
@@ -44,10 +45,22 @@ def connect(database: Database) -> Connection:
 
 
 class Direct:
-    """Runs named queries on an open connection, with no time limit and no second try."""
+    """Runs named queries on an open connection, with no second try. It waits for a lock for `patience`, or for ever."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, patience: str | None = None) -> None:
         self._connection = connection
+        self._patience = patience
+
+    @property
+    def destination(self) -> tuple[object, ...]:
+        """The same for two connections that are known to lead to one database."""
+        info = self._connection.info
+        return info.hostaddr or info.host, info.port, info.dbname, info.user, info.options
+
+    def cancel(self) -> None:
+        """For another thread: asks the server to end the query that is under way."""
+        with suppress(psycopg.Error):
+            self._connection.cancel_safe(timeout=_CANCEL_TIMEOUT)
 
     def transaction(self) -> AbstractContextManager[object]:
         """For calls that must commit together."""
@@ -55,4 +68,6 @@ class Direct:
 
     def call(self, name: str, /, **parameters: object) -> list[Any]:
         with self._connection.transaction():
+            if self._patience:
+                self._connection.execute(query("limit_lock_waits"), {"patience": self._patience})
             return self._connection.execute(query(name), parameters).fetchall()

@@ -30,13 +30,13 @@ class _Step(NamedTuple):
     error: str | None
 
 
-def tick(caller: Caller) -> float:
+def tick(caller: Caller, look_gap: float = LOOK_GAP) -> float:
     """Returns the seconds until it should be called again."""
-    coming = [_Schedule(*row) for row in caller.call("coming_schedules", seconds=LOOK_GAP)]
+    coming = [_Schedule(*row) for row in caller.call("coming_schedules", seconds=look_gap)]
     if steps := [_step(each) for each in coming if each.next_at is None or each.next_at <= each.now]:
         [(moved,)] = caller.call("tick", steps=as_json(steps))
         return 0 if moved else _GAP_WHILE_LOCKED
-    return max(_LEAST_GAP, min([each.next_at - each.now for each in coming if each.next_at], default=LOOK_GAP))
+    return max(_LEAST_GAP, min([each.next_at - each.now for each in coming if each.next_at], default=look_gap))
 
 
 def _step(schedule: _Schedule) -> _Step:

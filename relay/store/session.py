@@ -19,11 +19,10 @@ from psycopg.pq import DiagnosticField, ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
 from relay.config.model import Database
-from relay.store.connection import Connection, connect, prepare_if_direct
+from relay.store.connection import Connection, Direct, connect, prepare_if_direct
 from relay.store.queries import numbered, query
 from relay.store.retrying import Persistence
 
-_CANCEL_TIMEOUT = 3
 _LAST_DATA_RECEIVED_MS = struct.Struct("52xI")  # tcpi_last_data_recv, in struct tcp_info
 
 
@@ -66,9 +65,8 @@ class Session:
 
     def cancel(self) -> None:
         """For another thread: asks the server to end the query that is under way."""
-        with suppress(psycopg.Error):
-            if connection := self._connection:
-                connection.cancel_safe(timeout=_CANCEL_TIMEOUT)
+        if connection := self._connection:
+            Direct(connection).cancel()
 
     def cut_if_silent(self) -> None:
         """For the watchdog's thread: ends a wait on the socket that has gone on too long."""

@@ -38,10 +38,6 @@ class Connections:
         session.is_bulky = is_bulky and is_busy
         return session
 
-    def extend(self, borrower: object, patience: float) -> None:
-        with self._changed:
-            self._awaited_until[borrower] = time.monotonic() + patience
-
     def give_back(self, borrower: object, session: Session) -> None:
         with self._changed:
             del self._awaited_until[borrower]
@@ -86,7 +82,6 @@ class SharedSession(Session):
     @contextmanager
     def in_one_turn(self) -> Iterator[Session]:
         if self._borrowed:
-            self._connections.extend(self, self._patience)
             yield self._borrowed
             return
         session = self._borrowed = self._connections.borrow(self, self._patience, self.is_bulky)

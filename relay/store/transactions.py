@@ -30,7 +30,7 @@ def write_pending(
     topics: list[str],
     token: int,
     receipts: Sequence[Receipt],
-    is_of_log: bool,
+    is_of_log: bool = False,
 ) -> bool:
     """False if the relay is no longer a member."""
     marker = {"id": transactional_id, "group": group, "topics": topics, "token": token, "is_of_log": is_of_log}

@@ -40,7 +40,7 @@ CREATE OR REPLACE FUNCTION relay.drop_former_key() RETURNS trigger LANGUAGE plpg
 BEGIN
     IF NEW.key = OLD.key AND NEW.key_bytes IS DISTINCT FROM OLD.key_bytes THEN
         NEW.key := NULL;
-    ELSIF NEW.key <> OLD.key AND NEW.key_bytes = OLD.key_bytes THEN
+    ELSIF NEW.key IS DISTINCT FROM OLD.key AND NEW.key_bytes = OLD.key_bytes THEN
         NEW.key_bytes := NULL;
     END IF;
     RETURN NEW;

@@ -20,6 +20,12 @@ END;
 CREATE OR REPLACE FUNCTION relay.row_type(source regclass) RETURNS regtype LANGUAGE sql STABLE
 RETURN (SELECT reltype FROM pg_class WHERE oid = source);
 
+CREATE OR REPLACE FUNCTION relay.refuse_virtual(source regclass, columns text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM relay.refuse(format('%I is a virtual generated column, which a trigger sees as null', attname), 'Make it STORED.')
+    FROM pg_attribute WHERE attrelid = source AND attname = ANY (columns) AND attgenerated = 'v';
+END $$;
+
 -- The key's columns, then the payload's. `name` is the one in the payload, and `name_now` is null once the column has
 -- been dropped. A restore renumbers columns, so a trigger knows each by a function that depends on it.
 CREATE OR REPLACE FUNCTION relay.bound_columns(c relay.captures)

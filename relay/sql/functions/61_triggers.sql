@@ -128,7 +128,9 @@ BEGIN
                    prefix, c.source, (SELECT string_agg(format('t.%I', name), ', ') FROM unnest(keys) name));
     EXECUTE format('CREATE FUNCTION %s_send() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER %s AS %L',
                    prefix, relay.trigger_settings(c), relay.trigger_body(c));
-    EXECUTE format('REVOKE ALL ON FUNCTION %s_send FROM PUBLIC', prefix);
+    -- Whoever adds a partition copies the trigger to it, and needs the right for that.
+    EXECUTE format('REVOKE ALL ON FUNCTION %1$s_send FROM PUBLIC; GRANT EXECUTE ON FUNCTION %1$s_send TO %2$s',
+                   prefix, (SELECT relowner::regrole FROM pg_class WHERE oid = c.source));
     -- Triggers fire in the order of their names, and this one comes before those in lower case.
     EXECUTE format('CREATE TRIGGER _relay_capture_%s AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW EXECUTE FUNCTION %s_send()',
                    c.number, c.source, prefix);

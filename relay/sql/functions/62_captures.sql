@@ -33,6 +33,8 @@ BEGIN
                              'Capture it as a role with BYPASSRLS.');
     ELSIF via = 'log' THEN
         PERFORM relay.check_log_capture(source, columns);
+    ELSE
+        PERFORM relay.refuse_virtual(source, columns);
     END IF;
 END $$;
 

@@ -58,6 +58,7 @@ BEGIN
             SELECT string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute
             WHERE attrelid = source AND attnum > 0 AND NOT attisdropped)));
     END IF;
+    PERFORM relay.refuse_virtual(source, ARRAY[name]);
     WHILE type.typtype = 'd' LOOP
         SELECT * INTO type FROM pg_type WHERE oid = type.typbasetype;
     END LOOP;
@@ -165,11 +166,13 @@ CREATE OR REPLACE FUNCTION relay.is_adopted(source regclass) RETURNS boolean LAN
 RETURN EXISTS (SELECT FROM pg_trigger WHERE tgrelid = source AND tgname = 'relay_adopted');
 
 -- Sends the rows that meet the condition, which is SQL and runs with the caller's own rights. The caller has locked the
--- table, so each row is either met here or sent by the trigger, later. It reads the table once.
+-- table, so each row is either met here or sent by the trigger, later.
 CREATE OR REPLACE FUNCTION relay.send_pending(source regclass, condition text, order_by text[]) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
     sent bigint;
+    pending text;
+    has_ties boolean;
 BEGIN
     IF relay.is_adopted(source) THEN
         PERFORM relay.refuse(format('%s is adopted already, so its pending rows could be sent twice, and out of order', source));
@@ -180,13 +183,18 @@ BEGIN
     ELSIF row_security_active(source) THEN
         PERFORM relay.refuse(format('row security hides rows of %s from %I', source, current_user), 'Use a role with BYPASSRLS.');
     END IF;
-    EXECUTE format($query$
-        INSERT INTO relay.outbox (queue, id, key, key_bytes, payload, payload_bytes, tombstone, headers)
-        SELECT message.* FROM (
-            SELECT %2$I.*::%1$s AS whole, row_number() OVER (ORDER BY %3$s) AS place FROM %1$s WHERE (%4$s
-        )) pending, relay.adopted_row(whole) message ORDER BY place
-        $query$, source, (SELECT relname FROM pg_class WHERE oid = source),
-        (SELECT string_agg(quote_ident(name), ', ') FROM unnest(order_by) name), condition);
+    pending := format(E'(SELECT %2$I.*::%1$s AS whole, rank() OVER (ORDER BY %3$s) AS place FROM %5$s WHERE (%4$s\n)) pending, '
+                      'relay.adopted_row(whole) message',
+        relay.row_type(source), (SELECT relname FROM pg_class WHERE oid = source),
+        (SELECT string_agg(quote_ident(name), ', ') FROM unnest(order_by) name), condition, source);
+    EXECUTE format('SELECT true FROM %s WHERE num_nonnulls(key, key_bytes) > 0 GROUP BY place, queue, key, key_bytes HAVING count(*) > 1',
+                   pending) INTO has_ties;
+    IF has_ties THEN
+        PERFORM relay.refuse('some pending rows of one key are equal in the columns that give their order',
+                             'Add a column that tells them apart. If rows are never updated or deleted, ctid does.');
+    END IF;
+    EXECUTE format('INSERT INTO relay.outbox (queue, id, key, key_bytes, payload, payload_bytes, tombstone, headers) '
+                   'SELECT message.* FROM %s ORDER BY place', pending);
     GET DIAGNOSTICS sent = ROW_COUNT;
     RETURN sent;
 EXCEPTION WHEN undefined_column OR undefined_function OR syntax_error OR datatype_mismatch THEN
@@ -221,6 +229,13 @@ BEGIN
         PERFORM relay.refuse(format('%s is not a table of the application', source));
     ELSIF class.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = source) THEN
         PERFORM relay.refuse(format('other tables inherit from %s, and their rows would not be sent', source), 'Adopt each of those.');
+    ELSIF EXISTS (
+        SELECT FROM pg_partitioned_table p JOIN pg_attribute a ON a.attrelid = p.partrelid AND a.attnum = ANY (p.partattrs)
+        JOIN pg_type t ON t.oid = a.atttypid
+        WHERE p.partrelid IN (SELECT relay.tables_of(source)) AND (t.typcategory IN ('B', 'E') OR NOT a.attnotnull AND NOT a.atthasdef AND t.typcategory = 'D'))
+    THEN
+        PERFORM relay.refuse(format('%s seems to be partitioned by whether a row has been sent', source),
+            'An UPDATE that moves a row to another partition inserts it, which would send it again. Adopt the partition for new rows.');
     ELSIF coalesce(payload, '') = '' THEN
         PERFORM relay.refuse('name the column that gives the payload');
     ELSIF pending IS NULL AND order_by <> '{}' THEN
@@ -251,6 +266,8 @@ BEGIN
     IF pending IS NOT NULL THEN
         sent := relay.send_pending(source, pending, order_by);
     END IF;
+    -- Whoever adds a partition copies the trigger to it, and needs this right for that.
+    EXECUTE format('GRANT EXECUTE ON FUNCTION relay.send_adopted() TO %s', class.relowner::regrole);
     EXECUTE format('CREATE OR REPLACE TRIGGER relay_adopted AFTER INSERT ON %s FOR EACH ROW EXECUTE FUNCTION relay.send_adopted()', source);
     RETURN sent;
 END $$;
@@ -265,4 +282,18 @@ BEGIN
     EXECUTE format('DROP TRIGGER relay_adopted ON %s; DROP FUNCTION IF EXISTS relay.adopted_row(%s)',
                    source, (SELECT reltype::regtype FROM pg_class WHERE oid = source));
     RETURN true;
+END $$;
+
+-- It reads only the catalog.
+CREATE OR REPLACE FUNCTION relay.adoption_problems() RETURNS SETOF jsonb LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT jsonb_build_object('kind', 'adoption_outdated', 'table', source::text, 'error', misfit) FROM (
+        SELECT t.tgrelid::regclass AS source, CASE
+            WHEN to_regprocedure(format('relay.adopted_row(%s)', relay.row_type(t.tgrelid))) IS NULL
+                THEN 'a column in use has been dropped, and inserts fail'
+            WHEN relay.has_children(t.tgrelid) THEN 'another table inherits from it, and that one''s rows are not sent'
+            WHEN t.tgenabled = 'D' THEN 'its trigger is disabled' END AS misfit
+        FROM pg_trigger t WHERE t.tgname = 'relay_adopted' AND t.tgparentid = 0) adopted
+    WHERE misfit IS NOT NULL;
 END $$;

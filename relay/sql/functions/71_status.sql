@@ -192,7 +192,7 @@ BEGIN
         queues := outbox.queues;
         problems := problems || outbox.problems
             || ARRAY(SELECT jsonb_build_object('kind', 'paused', 'queue', pattern) FROM relay.pauses)
-            || ARRAY(SELECT relay.capture_problems())
+            || ARRAY(SELECT relay.capture_problems()) || ARRAY(SELECT relay.adoption_problems())
             || ARRAY(SELECT trouble || jsonb_build_object('receiver', name, 'group', consumer_group)
                      FROM relay.live_receivers, jsonb_array_elements(troubles) trouble);
         SELECT coalesce(jsonb_agg(jsonb_build_object(

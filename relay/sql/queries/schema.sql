@@ -4,6 +4,9 @@ SELECT pg_backend_pid()
 -- name: isolation
 SELECT current_setting('default_transaction_isolation')
 
+-- name: limit_lock_waits
+SELECT set_config('lock_timeout', %(patience)s, true) WHERE current_setting('lock_timeout') = '0'
+
 -- name: lock_migrations
 SELECT pg_advisory_xact_lock(hashtext('relay.migrate'), 0)
 
