@@ -28,10 +28,12 @@ _MANY_QUEUES = 1000
 _CLOSE_GAP_AMONG_MANY, _CLOSE_GAP = 10, 3600
 
 # A round costs about as much as 200 messages. So the busier the database, the longer a fetch lets messages gather:
-# not at all under a trickle, and at 3,000 messages a second 1.5 ms, and as much again for each open transaction.
+# not at all under a trickle, and at 3,000 messages a second 1.5 ms, and as much again for each transaction that is
+# usually open. A moment in which commits stall must not count, or its messages would wait twice.
 _GATHER_FOR_EACH_MESSAGE_A_SECOND = 0.5e-6
 _LONGEST_GATHER = 0.03
 _RATE_MEMORY = 0.1
+_OPEN_FOLLOWS_BY = 0.05  # of the difference, at each scan
 
 _LONGEST_WAIT = 0.5  # a wait cannot be interrupted, and the relay may have lanes to take over meanwhile
 _LONGEST_WAIT_AT_REST = 0.9
@@ -48,6 +50,7 @@ class Pace:
         self._sweep_at = now + _SHORTEST_SWEEP_GAP
         self._sweeping_since: float | None = None
         self._rate = 0.0  # messages a second, lately
+        self._usually_open = 0.0
 
     def is_busy(self, now: float) -> bool:
         return now < self._busy_until
@@ -125,7 +128,8 @@ class Pace:
             self._search_at = min(self._search_at, self._earliest_search_at)
 
     def gather_until(self, open_transactions: int) -> float:
-        gather = self._rate * (1 + open_transactions) * _GATHER_FOR_EACH_MESSAGE_A_SECOND
+        self._usually_open += (open_transactions - self._usually_open) * _OPEN_FOLLOWS_BY
+        gather = self._rate * (1 + min(open_transactions, self._usually_open)) * _GATHER_FOR_EACH_MESSAGE_A_SECOND
         return self._scanned_at + min(gather, _LONGEST_GATHER)
 
     def wait(self, now: float, queues: int, is_claiming: bool, is_wanted_soon: bool) -> Wait:

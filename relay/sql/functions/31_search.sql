@@ -4,23 +4,25 @@
 -- key in each gap between known names, so the deleted rows of known queues are never walked over.
 CREATE OR REPLACE FUNCTION relay.discover(known text[], most integer) RETURNS SETOF text
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    skipped text[] := known || ARRAY(SELECT name::text FROM relay.queues) || '{""}'::text[];
+    names text[] := ARRAY(
+        WITH RECURSIVE gaps (name, next, is_new) AS (
+            SELECT name COLLATE "C", lead(name COLLATE "C") OVER (ORDER BY name COLLATE "C"), false FROM unnest(skipped) name
+            UNION ALL
+            SELECT CASE WHEN g.next IS NULL
+                THEN (SELECT queue FROM relay.outbox WHERE queue > g.name ORDER BY queue, stage, seq LIMIT 1)
+                ELSE (SELECT queue FROM relay.outbox WHERE queue > g.name AND queue < g.next
+                      ORDER BY queue, stage, seq LIMIT 1)
+            END, g.next, true
+            FROM gaps g WHERE g.name IS NOT NULL)
+        SELECT name FROM gaps WHERE is_new AND name IS NOT NULL AND relay.is_readable(name) LIMIT most);
+    in_doubt text[] := ARRAY(SELECT unnest(queues) FROM relay.in_doubt);
 BEGIN
-    RETURN QUERY
-    WITH RECURSIVE skipped (name) AS (
-        SELECT unnest(known) COLLATE "C" UNION SELECT name FROM relay.queues UNION SELECT ''
-    ), gaps (name, next) AS (
-        SELECT name, lead(name) OVER (ORDER BY name) FROM skipped
-        UNION ALL
-        SELECT CASE WHEN g.next IS NULL
-            THEN (SELECT queue FROM relay.outbox WHERE queue > g.name ORDER BY queue, stage, seq LIMIT 1)
-            ELSE (SELECT queue FROM relay.outbox WHERE queue > g.name AND queue < g.next
-                  ORDER BY queue, stage, seq LIMIT 1)
-        END, g.next
-        FROM gaps g WHERE g.name IS NOT NULL
-    )
-    (SELECT name FROM gaps WHERE name IS NOT NULL AND relay.is_readable(name)
-     UNION SELECT unnest(queues) FROM relay.in_doubt
-     EXCEPT SELECT name FROM skipped) LIMIT most;
+    IF in_doubt <> '{}' THEN  -- kept apart, since setting up these hash tables costs more than all the rest
+        names := ARRAY(SELECT unnest(names || in_doubt) EXCEPT SELECT unnest(skipped) LIMIT most);
+    END IF;
+    RETURN QUERY SELECT unnest(names);
 END $$;
 
 -- Promotes due messages of these queues, and returns the seconds until the next is due. Plan: outbox_due.

@@ -16,8 +16,11 @@ BEGIN
     RETURN bound;
 END $$;
 
-CREATE OR REPLACE FUNCTION relay.last_seq() RETURNS bigint LANGUAGE sql
+CREATE OR REPLACE FUNCTION relay.last_drawn() RETURNS bigint LANGUAGE sql
 RETURN coalesce(pg_sequence_last_value('relay.seq'), 0);
+
+-- Its entry point. That cannot be inlined, and would double the cost of each look in the waits below.
+CREATE OR REPLACE FUNCTION relay.last_seq() RETURNS bigint LANGUAGE sql RETURN relay.last_drawn();
 
 -- The two waits below stand in for LISTEN: NOTIFY would make every sender's commit take a cluster-wide lock.
 -- This is their sleep between two looks: under a millisecond for the first half second of quiet, and at most 30 ms.
@@ -31,7 +34,7 @@ DECLARE
     waited float8 := 0;
     slept text;
 BEGIN
-    WHILE waited < timeout AND relay.last_seq() = last_seq LOOP
+    WHILE waited < timeout AND relay.last_drawn() = last_seq LOOP
         slept := pg_sleep(relay.nap(quiet + waited, timeout - waited));
         waited := date_part('epoch', clock_timestamp() - started);
     END LOOP;
@@ -88,7 +91,7 @@ CREATE OR REPLACE FUNCTION relay.fetch(
 ) RETURNS SETOF relay.fetched LANGUAGE plpgsql STABLE AS $$
 DECLARE
     -- In this order: a transaction that gets an id from next_xid on can only take numbers above last_seq.
-    last_seq bigint := relay.last_seq();
+    last_seq bigint := relay.last_drawn();
     next_xid bigint := relay.next_xid();
     late_bound bigint := relay.late_bound(last_snapshot, open_xids, bounds, young_bound);
     guard text := relay.drop_if_frozen();
@@ -163,7 +166,7 @@ DECLARE
     slept text;
 BEGIN
     WHILE waited < timeout
-          AND (relay.late_bound(last_snapshot, open_xids, bounds, young_bound) < relay.last_seq()) IS NOT TRUE
+          AND (relay.late_bound(last_snapshot, open_xids, bounds, young_bound) < relay.last_drawn()) IS NOT TRUE
     LOOP
         slept := pg_sleep(relay.nap(quiet + waited, timeout - waited));
         waited := date_part('epoch', clock_timestamp() - started);

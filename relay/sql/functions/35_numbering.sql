@@ -38,14 +38,14 @@ END $$;
 -- STABLE, so the sequence is read after the snapshot was taken, and no message in it can be ahead by right.
 CREATE OR REPLACE FUNCTION relay.is_misnumbered() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN coalesce((SELECT max(seq) FROM relay.highest_stored()) > relay.last_seq(), false);
+    RETURN coalesce((SELECT max(seq) FROM relay.highest_stored()) > relay.last_drawn(), false);
 END $$;
 
 -- The same for one queue, cheap enough for every fetch. Plan: one probe of the primary key.
 CREATE OR REPLACE FUNCTION relay.is_ahead_of_sequence(name text, in_stage relay.stage) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    last_seq bigint := relay.last_seq();
+    last_seq bigint := relay.last_drawn();
 BEGIN
     RETURN EXISTS (SELECT FROM relay.outbox WHERE queue = name AND stage = in_stage AND seq > last_seq);
 END $$;
@@ -66,7 +66,7 @@ CREATE OR REPLACE FUNCTION relay.mend_numbering() RETURNS bigint LANGUAGE plpgsq
 DECLARE
     -- Room for numbers that were used before the move and are stored nowhere.
     margin CONSTANT bigint := 1000000;
-    last_seq bigint := relay.last_seq();
+    last_seq bigint := relay.last_drawn();
     fell_back_at timestamptz;
     lift bigint;
     lifted bigint;
@@ -86,12 +86,12 @@ BEGIN
         PERFORM relay.refuse('the sequence relay.seq is behind the stored messages, and cannot be mended while a '
                              'transaction that has written to relay.outbox stays open', code => '55P03');
     END;
-    IF relay.last_seq() >= last_seq + margin THEN
+    IF relay.last_drawn() >= last_seq + margin THEN
         RETURN NULL;  -- another caller has mended it
     END IF;
 
     lift := (SELECT max(seq) FROM relay.highest_stored()) + margin;
-    last_seq := relay.last_seq();
+    last_seq := relay.last_drawn();
     UPDATE relay.outbox o SET seq = o.seq + lift, xid = pg_current_xact_id(), headers = CASE
         WHEN o.queue IN (SELECT queue FROM relay.captures) AND o.headers ->> 'version' ~ '^[0-9]{1,18}$'
         THEN o.headers || jsonb_build_object('version', ((o.headers ->> 'version')::bigint + lift)::text)

@@ -320,7 +320,7 @@ BEGIN
         superseded := relay.superseded(action, condition, target);
         parts := parts || CASE WHEN dry_run THEN '{}' ELSE '{newest}' END::text[];
     END IF;
-    RETURN jsonb_build_object('parts', parts, 'first_seq', relay.last_seq() + 1, 'superseded', superseded::text,
+    RETURN jsonb_build_object('parts', parts, 'first_seq', relay.last_drawn() + 1, 'superseded', superseded::text,
                               'left_alone', (SELECT coalesce(sum(upper(run) - lower(run)), 0) FROM unnest(superseded) run));
 END $$;
 

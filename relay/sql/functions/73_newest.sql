@@ -130,7 +130,7 @@ DECLARE
 BEGIN
     IF marks -> 'last_seq' IS NULL THEN
         marks := jsonb_build_object(
-            'passes', passes, 'last_seq', relay.last_seq(), 'next_xid', relay.next_xid(), 'at', clock_timestamp());
+            'passes', passes, 'last_seq', relay.last_drawn(), 'next_xid', relay.next_xid(), 'at', clock_timestamp());
     ELSIF is_any_open AND clock_timestamp() < (marks ->> 'at')::timestamptz + longest_wait THEN
         PERFORM pg_sleep(0.05);
     ELSIF relay.restore_newest(first, (marks -> 'last_seq')::bigint, started) = 0 THEN
