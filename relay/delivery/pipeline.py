@@ -115,11 +115,14 @@ class Pipeline:
         if self._publishers[Delivery.at_least_once].is_ready:
             self.recorder.step()
         taken = self._take_round()
-        self._start_fetch()  # before the round is produced, so that PostgreSQL and Python work at the same time
+        # In a drain, PostgreSQL and Python work at the same time. Otherwise a fetch would only get in the round's way.
+        if self.fetcher.is_draining or not taken.parcels.get(Delivery.at_least_once):
+            self._start_fetch()
         self._send(taken)
         self._assess()
         self._awaits_topics = self.queues.is_looking_up or bool(self.queues.with_waiting_rows())
         self._wait(_LONGEST_WAIT_WHEN_UNUSED if self._is_unused() else _LONGEST_WAIT)
+        self._start_fetch()
 
     def finish(self, deadline: Callable[[], float]) -> None:
         """Lets what is in flight land by the deadline, and then be recorded. Without a lease nothing more can land."""

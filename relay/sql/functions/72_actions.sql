@@ -130,13 +130,14 @@ END $$;
 -- Locks the messages in the order given, and returns how many it changed. Plan: the primary key, then each address.
 CREATE OR REPLACE FUNCTION relay.act_on_chosen(action text, target text, queues text[], stages relay.stage[], seqs bigint[])
 RETURNS bigint LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET enable_nestloop = on SET enable_tidscan = on SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     rows tid[] := ARRAY(
         SELECT locked.ctid FROM unnest(queues, stages, seqs) c (queue, stage, seq), LATERAL (
             SELECT ctid FROM relay.outbox WHERE queue = c.queue AND stage = c.stage AND seq = c.seq FOR UPDATE) locked);
-    place tid;
     changed bigint := 0;
+    renumbered bigint[];
 BEGIN
     IF action = 'purge' THEN
         DELETE FROM relay.outbox WHERE ctid = ANY (rows);
@@ -149,20 +150,21 @@ BEGIN
         GET DIAGNOSTICS changed = ROW_COUNT;
         RETURN changed;
     END IF;
-    -- One at a time, since the order in which they take new numbers matters.
-    FOREACH place IN ARRAY rows LOOP
-        IF action = 'move' THEN
-            UPDATE relay.outbox SET queue = target WHERE ctid = place;
-        ELSE
-            UPDATE relay.outbox SET seq = NULL WHERE ctid = place AND stage = 'dead';
-            IF NOT FOUND THEN
-                UPDATE relay.outbox SET due_at = clock_timestamp()
-                WHERE ctid = place AND (lease_expires_at > clock_timestamp()) IS NOT TRUE;
-            END IF;
-        END IF;
-        changed := changed + FOUND::integer;
-    END LOOP;
-    RETURN changed;
+    -- The trigger numbers the rows as the join meets them, and the settings above leave only a loop over the array.
+    WITH sent AS (
+        UPDATE relay.outbox o
+        SET queue = CASE action WHEN 'move' THEN target ELSE o.queue END, seq = CASE action WHEN 'move' THEN o.seq END
+        FROM unnest(rows) WITH ORDINALITY chosen (address, place)
+        WHERE o.ctid = chosen.address AND (action = 'move' OR o.stage = 'dead') RETURNING o.seq, chosen.place)
+    SELECT coalesce(array_agg(seq ORDER BY place), '{}') INTO renumbered FROM sent;
+    IF renumbered <> ARRAY(SELECT unnest(renumbered) ORDER BY 1) THEN
+        RAISE EXCEPTION 'relay: PostgreSQL would have changed the order of the messages';
+    ELSIF action = 'retry' THEN
+        UPDATE relay.outbox SET due_at = clock_timestamp()
+        WHERE ctid = ANY (rows) AND (lease_expires_at > clock_timestamp()) IS NOT TRUE;
+        GET DIAGNOSTICS changed = ROW_COUNT;
+    END IF;
+    RETURN changed + cardinality(renumbered);
 END $$;
 
 -- One step of act() through the receipts written by `until`: it archives some, so that history has every delivered
