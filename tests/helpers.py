@@ -115,7 +115,9 @@ def cli(*arguments, url=None, code=0, **environment):
     """Runs the relay command, checks its exit code, and returns what it printed."""
     environment = os.environ | ({"RELAY_DATABASE_URL": url} if url else {}) | environment
     command = [sys.executable, "-m", "relay", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, stdin=subprocess.DEVNULL)
+    # Linux shares the CPU among sessions, and each server has its own. In the tests' session a command can starve.
+    apart = {"stdin": subprocess.DEVNULL, "start_new_session": True}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, **apart)
     assert done.returncode == code, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout + done.stderr

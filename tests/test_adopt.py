@@ -159,9 +159,10 @@ def test_a_table_with_heirs_and_a_view_are_refused(events, db):
 
 
 def test_layouts_that_would_go_wrong_are_refused(db):
-    db.execute("CREATE TABLE by_state (body text, sent_at timestamptz) PARTITION BY RANGE (sent_at)")
-    with pytest.raises(psycopg.DataError, match="whether a row has been sent"):
-        db.execute("SELECT relay.adopt_table('by_state', 'q', 'body')")
+    for n, by in enumerate(("sent_at", "(sent_at IS NULL)", "stage")):
+        db.execute(f"CREATE TABLE by_{n} (body text, sent_at timestamptz, stage relay.stage) PARTITION BY LIST ({by})")
+        with pytest.raises(psycopg.DataError, match="whether a row has been sent"):
+            db.execute(f"SELECT relay.adopt_table('by_{n}', 'q', 'body')")
     db.execute("CREATE TABLE tied (k text, body text, n int); INSERT INTO tied VALUES ('k', 'a', 1), ('k', 'b', 1)")
     adopt = "SELECT relay.adopt_table('tied', 'q', 'body', 'k', pending => 'true', order_by => %s)"
     with pytest.raises(psycopg.DataError, match="equal in the columns"):
@@ -180,3 +181,7 @@ def test_the_tables_owner_can_still_add_a_partition(db, url):
         f"SET ROLE {role}; CREATE TABLE app.rest PARTITION OF app.t DEFAULT; INSERT INTO app.t VALUES (1, 'x'); RESET ROLE"
     )
     assert one(db, "SELECT count(*) FROM relay.outbox") == 2
+    db.execute("ALTER TABLE app.rest ENABLE REPLICA TRIGGER relay_adopted")
+    db.execute(f"CREATE ROLE other_{role}; GRANT USAGE ON SCHEMA relay TO other_{role}")
+    db.execute(f"GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA relay TO other_{role}; SET ROLE other_{role}")
+    assert one(db, "SELECT relay.adoption_problems() ->> 'error'") == "its trigger is disabled"

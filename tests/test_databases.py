@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -47,8 +49,15 @@ def test_each_is_served_whatever_ails_the_others_and_rests_when_quiet(urls, dbs,
             wait_drained(db)
 
     drain(0)
-    threads = daemon.processes()[0].num_threads()
-    wait_for(lambda: daemon.processes()[0].num_threads() <= threads - 12, "the producers to go")
+    tasks = Path(f"/proc/{daemon.process.pid}/task")
+
+    def has_producers():
+        with suppress(OSError):  # a thread has just ended
+            return [name.read_text() for name in tasks.glob("*/comm")].count("rdk:main\n") > 1  # one looks up topics
+        return True
+
+    assert has_producers()
+    wait_for(lambda: not has_producers(), "the producers to go")
     metrics = get(port, "/metrics")[1].splitlines()
     wait_for(lambda: [one(db, CONNECTIONS) for db in dbs] == [2, 2])
     drain(3000)
@@ -134,7 +143,7 @@ def test_an_interrupted_action_says_where_it_had_finished(urls, dbs, tmp_path):
     command = [sys.executable, "-m", "relay", "purge", "--queue", "q", "--yes", "-c", configured(tmp_path, urls)]
     with dbs[0].transaction():
         dbs[0].execute("SELECT FROM relay.outbox FOR UPDATE")
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as purging:
+        with subprocess.Popen(["env", "--default-signal=INT", *command], stderr=subprocess.PIPE, text=True) as purging:
             wait_for(lambda: not waiting(dbs[1]) and one(dbs[1], "SELECT count(*) FROM pg_locks WHERE NOT granted"))
             time.sleep(0.5)
             purging.send_signal(signal.SIGINT)

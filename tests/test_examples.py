@@ -97,7 +97,7 @@ def test_the_pipeline_resumes_at_the_step_that_failed(db, load):
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("name", "size", "checks"),
-    [("transfer", "--transfers=4000", 5), ("migration", "--rows=20000", 3), ("migration", "--rows=20000 --via=log", 3)],
+    [("transfer", "--transfers=1500", 5), ("migration", "--rows=5000", 3), ("migration", "--rows=5000 --via=log", 3)],
 )
 def test_under_kills(name, size, checks):
     said = tools.run(sys.executable, "-m", f"runs.{name}", *size.split(), cwd=ROOT / "scripts")

@@ -212,3 +212,12 @@ def test_a_delivery_after_the_sequence_fell_back_leaves_no_message_unmended(db):
     db.execute("SELECT relay.archive('q', ARRAY(SELECT ctid FROM relay.outbox WHERE seq = 101), '1 hour')")
     assert one(db, "SELECT relay.mend_numbering()") == 1
     assert one(db, "SELECT seq FROM relay.outbox") > 101
+
+
+def test_a_move_across_queues_keeps_each_ones_order_and_its_dead(db):
+    db.execute("INSERT INTO relay.outbox (queue, payload, stage) VALUES ('x.b', '0', 'dead')")
+    db.execute("SELECT relay.send('x.a', to_json(n), 'k') FROM generate_series(1, 300) n")
+    db.execute("UPDATE relay.outbox SET last_error = 'stored out of order' WHERE seq % 2 = 0")
+    db.execute("""SELECT relay.act('move', '{"queue": "x.*"}', 't')""")
+    moved = rows(db, "SELECT payload::text::int, stage = 'dead' FROM relay.outbox WHERE queue = 't' ORDER BY seq")
+    assert moved == [(n, n == 0) for n in range(301)]

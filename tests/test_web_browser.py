@@ -94,7 +94,7 @@ def test_without_the_token(db, url, page):
         assert page.goto(web.url).status == 401
         page.goto(web.sign_in_link)
         sees(page, "No relay is running")
-        assert page.url == web.url
+        assert (page.url, page.context.cookies(web.url)) == (web.sign_in_link.partition("sign-in")[0], [])
         web.stop()
         expect(page.get_by_role("alert")).to_contain_text("relay web does not answer")
 

@@ -265,3 +265,19 @@ def test_statements_are_prepared_only_on_a_direct_connection(pooled, postgres, d
     with running(worker):
         wait_drained(db)
     assert rows(db, "SELECT count(*), max(number) = 0 FROM effects") == [(300, pooled)]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_setting_does_not_reach_the_next_message(db, url, is_async):
+    worker = relay.Worker(url, concurrency=1)
+    leaking = """INSERT INTO effects (key) SELECT concat(current_setting('app.tenant', true));
+                 SET app.tenant = 'first'"""
+
+    async def handle(tx, message):
+        await tx.execute(leaking)
+
+    worker.handler("q")(handle if is_async else lambda tx, message: tx.execute(leaking))
+    fill(db, "q", 3)
+    with running(worker):
+        wait_drained(db)
+    assert rows(db, "SELECT key FROM effects") == [("",)] * 3

@@ -19,7 +19,6 @@ Change = tuple[int, bytes, bytes | None, str, Transaction, "Stamp", str | None]
 NUMBER: Final = 0
 KEY: Final = 1
 VALUE: Final = 2
-OP: Final = 3
 TRANSACTION: Final = 4
 STAMP: Final = 5
 PROBLEM: Final = 6  # why it cannot be a message

@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any
 
-import psycopg
-import tenacity
 import typer
 
 from relay.admin.words import count
@@ -11,16 +9,9 @@ from relay.cli.databases import Link, Outcome, on_each, report
 from relay.cli.options import AsJson, ConfigFile, DatabaseGlob
 from relay.errors import RelayError
 from relay.store import adopting
+from relay.store.retrying import giving_way
 
 _LAYOUT, _CONNECT, _PENDING = "How a row becomes a message", "As your connector has it", "Rows that are there already"
-
-# Writers queue behind a lock that is waited for, so each try is short.
-_giving_way = tenacity.Retrying(
-    retry=tenacity.retry_if_exception_type(psycopg.errors.LockNotAvailable),
-    wait=tenacity.wait_random(1, 2),
-    stop=tenacity.stop_after_delay(60),
-    reraise=True,
-)
 
 
 def _option(name: str, metavar: str | None, panel: str, help: str) -> Any:
@@ -64,10 +55,10 @@ def adopt(
 
     def work(link: Link) -> Outcome:
         if undo:
-            sent, was_adopted = 0, _giving_way(adopting.unadopt, link, table)
+            sent, was_adopted = 0, giving_way()(adopting.unadopt, link, table)
             said = f"The rows of {table} are no longer sent." if was_adopted else f"{table} was not adopted."
         else:
-            sent = _giving_way(adopting.adopt, link, table, layout, pending, order)
+            sent = giving_way()(adopting.adopt, link, table, layout, pending, order)
             said = f"Each row inserted into {table} is now sent. Brought in: {count(sent, 'pending row')}."
         return Outcome([said], {"table": table, "adopted": not undo, "sent": sent})
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +35,14 @@ DatabaseGlob = Annotated[
     typer.Option("--database", metavar="NAME", help="With `databases`: one of them, or a glob. The default is all."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+LogsAs = Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT", help="How each line of the log is written.")]
 
 
 def full_config(path: Path | None) -> Config:

@@ -15,8 +15,7 @@ from relay.admin.problems import aimed_at
 from relay.admin.words import count
 from relay.cli.actions import Yes
 from relay.cli.databases import Failed, Link, Outcome, among, for_each, links, on_each, report, where_found
-from relay.cli.options import AsJson, ConfigFile, DatabaseGlob
-from relay.cli.run import LogFormat
+from relay.cli.options import AsJson, ConfigFile, DatabaseGlob, LogFormat, LogsAs
 from relay.cli.selection import moment
 from relay.config.model import address, duration
 from relay.errors import RelayError
@@ -44,7 +43,7 @@ def worker(
             help=f"How long handlers get to finish after SIGTERM. Default: the receiver's own, or {_STOP_TIMEOUT}s.",
         ),
     ] = None,
-    log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
+    log_format: LogsAs = LogFormat.text,
 ) -> None:
     """Run your workers and inboxes. With DJANGO_SETTINGS_MODULE, it sets Django up first."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until they run

@@ -2,24 +2,18 @@
 
 import signal
 import sys
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from relay.cli.databases import Outcome, for_each, report
-from relay.cli.options import ConfigFile, DatabaseGlob, Exit, chosen, full_config
+from relay.cli.options import ConfigFile, DatabaseGlob, Exit, LogFormat, LogsAs, chosen, full_config
 from relay.config.model import Database
 from relay.store import schema
 from relay.store.connection import Direct, connect
 from relay.telemetry import logs
 lazy from relay.admin import captures
 lazy from relay.daemon.supervisor import Supervisor
-
-
-class LogFormat(StrEnum):
-    text = "text"
-    json = "json"
 
 
 def migrate(
@@ -55,7 +49,7 @@ def run(
     once: Annotated[
         bool, typer.Option("--once", help="Publish what is due, then exit: 1 if some could not go.")
     ] = False,
-    log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
+    log_format: LogsAs = LogFormat.text,
 ) -> None:
     """Publish the outbox to Kafka. SIGTERM stops it cleanly, and SIGHUP reloads the routes and databases."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.TROUBLE if once else 0))  # until the supervisor takes over

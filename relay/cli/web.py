@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from relay.cli.options import ConfigFile, DatabaseGlob, chosen
-from relay.cli.run import LogFormat
+from relay.cli.options import ConfigFile, DatabaseGlob, LogFormat, LogsAs, chosen
 from relay.config.model import address
 from relay.errors import RelayError
 from relay.telemetry import logs
@@ -17,7 +16,7 @@ def web(
     database: DatabaseGlob = None,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to serve the page.")] = "127.0.0.1:9470",
     read_only: Annotated[bool, typer.Option("--read-only", help="Show everything, and change nothing.")] = False,
-    log_format: Annotated[LogFormat, typer.Option(envvar="RELAY_LOG_FORMAT")] = LogFormat.text,
+    log_format: LogsAs = LogFormat.text,
 ) -> None:
     """See what is stuck, and fix it, in a browser. Without RELAY_WEB_TOKEN, it prints a link to sign in with."""
     try:

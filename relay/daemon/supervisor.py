@@ -47,7 +47,7 @@ class Supervisor:
         self._ended = threading.Event()
         self._runners = {name: self._runner(config) for name, config in configs.items()}  # replaced, never changed
         self._leaving: list[Runner] = []
-        self._gauges = Gauges(lambda: self._runners.values())
+        Gauges(lambda: self._runners.values())
         # Plain flags: a signal handler must not take a lock that the code it interrupted may hold.
         self._is_stopping = self._is_reloading = False
 

@@ -51,10 +51,6 @@ class Keeper:
         self._abandoned.append(job)
         self._wake.set()
 
-    def report_soon(self) -> None:
-        self._due_at[self.report] = 0
-        self._wake.set()
-
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()

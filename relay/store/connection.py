@@ -51,12 +51,6 @@ class Direct:
         self._connection = connection
         self._patience = patience
 
-    @property
-    def destination(self) -> tuple[object, ...]:
-        """The same for two connections that are known to lead to one database."""
-        info = self._connection.info
-        return info.hostaddr or info.host, info.port, info.dbname, info.user, info.options
-
     def cancel(self) -> None:
         """For another thread: asks the server to end the query that is under way."""
         with suppress(psycopg.Error):

@@ -236,3 +236,8 @@ def rights_to_run(caller: Caller) -> Rights:
 def recent_queues(caller: Caller) -> list[str]:
     """Those that a relay has open, or has delivered from in the last hour."""
     return [queue for (queue,) in caller.call("recent_queues")]
+
+
+def identity(caller: Caller) -> tuple[object, ...]:
+    """The same for two connections to one database, whatever their addresses and roles."""
+    return tuple(caller.call("identity")[0])

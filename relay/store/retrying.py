@@ -28,6 +28,14 @@ def log_error(error: BaseException) -> Trouble:
     return trouble
 
 
+def giving_way() -> tenacity.Retrying:
+    """For DDL. Writers queue behind a lock that is waited for, so each try is short, and it tries for a minute."""
+    is_locked = tenacity.retry_if_exception_type(psycopg.errors.LockNotAvailable)
+    return tenacity.Retrying(
+        retry=is_locked, wait=tenacity.wait_random(1, 2), stop=tenacity.stop_after_delay(60), reraise=True
+    )
+
+
 def retrying(
     is_retried: Callable[[BaseException], bool], report: Callable[[Trouble], None] = lambda _: None, **stopping: Any
 ) -> tenacity.Retrying:

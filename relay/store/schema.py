@@ -4,12 +4,10 @@ import time
 from importlib.resources import files
 from typing import NamedTuple
 
-import psycopg
-import tenacity
-
 from relay.errors import SchemaError
 from relay.store.connection import Connection, Direct
 from relay.store.queries import Caller, query
+from relay.store.retrying import giving_way
 
 
 def _sources(folder: str) -> list[str]:
@@ -66,12 +64,7 @@ def script(since: int = 0) -> str:
 
 
 # The script waits patiently for the locks that it knows of. Past those it gives way at once, and is run again.
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(psycopg.errors.LockNotAvailable),
-    wait=tenacity.wait_random(1, 2),
-    stop=tenacity.stop_after_delay(60),
-    reraise=True,
-)
+@giving_way().wraps
 def migrate(connection: Connection) -> Installed:
     """Returns what it found."""
     with connection.transaction():

@@ -50,6 +50,12 @@ def _with_literals(connection: psycopg.BaseConnection[Any], name: str, parameter
     return (query(name) % literals).encode()
 
 
+def _ending(connection: psycopg.BaseConnection[Any]) -> bytes:
+    """A handler's SET must not reach the next message. Behind a pooler, the settings are the pooler's to keep."""
+    is_direct = connection.prepare_threshold is not None
+    return b";COMMIT;RESET ALL;RESET ROLE" if is_direct else b";COMMIT"
+
+
 class _Plain(Transaction):
     def __init__(self, pool: ConnectionPool[Any]) -> None:
         self._pool = pool
@@ -65,7 +71,7 @@ class _Plain(Transaction):
 
     async def commit(self, name: str, parameters: Parameters) -> None:
         connection = self.lend()
-        checked(connection.pgconn.exec_(_with_literals(connection, name, parameters) + b";COMMIT"))
+        checked(connection.pgconn.exec_(_with_literals(connection, name, parameters) + _ending(connection)))
 
     def make_room(self) -> None:
         self._pool.resize(0, self._pool.max_size + 1)
@@ -101,7 +107,7 @@ class _Async(Transaction):
 
     async def commit(self, name: str, parameters: Parameters) -> None:
         connection = self.lend()
-        await connection.execute(_with_literals(connection, name, parameters) + b";COMMIT", prepare=False)
+        await connection.execute(_with_literals(connection, name, parameters) + _ending(connection), prepare=False)
 
     async def close(self) -> None:
         if (connection := self._connection) is None:

@@ -227,12 +227,13 @@ BEGIN
                              'They decide the bytes of a record, and so its partition: --key-converter and --value-converter.');
     ELSIF (class.relkind IN ('r', 'p') AND class.relnamespace <> 'relay'::regnamespace) IS NOT TRUE THEN
         PERFORM relay.refuse(format('%s is not a table of the application', source));
-    ELSIF class.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = source) THEN
+    ELSIF relay.has_children(source) THEN
         PERFORM relay.refuse(format('other tables inherit from %s, and their rows would not be sent', source), 'Adopt each of those.');
     ELSIF EXISTS (
-        SELECT FROM pg_partitioned_table p JOIN pg_attribute a ON a.attrelid = p.partrelid AND a.attnum = ANY (p.partattrs)
-        JOIN pg_type t ON t.oid = a.atttypid
-        WHERE p.partrelid IN (SELECT relay.tables_of(source)) AND (t.typcategory IN ('B', 'E') OR NOT a.attnotnull AND NOT a.atthasdef AND t.typcategory = 'D'))
+        SELECT FROM pg_partitioned_table p, unnest(p.partattrs::smallint[], p.partclass::oid[]) part (attnum, opclass)
+        JOIN pg_opclass o ON o.oid = part.opclass JOIN pg_type t ON t.oid = o.opcintype
+        WHERE p.partrelid IN (SELECT relay.tables_of(source)) AND (t.oid IN ('boolean'::regtype, 'anyenum'::regtype) OR t.typcategory = 'D' AND EXISTS (
+            SELECT FROM pg_attribute WHERE attrelid = p.partrelid AND attnum = part.attnum AND NOT (attnotnull OR atthasdef))))
     THEN
         PERFORM relay.refuse(format('%s seems to be partitioned by whether a row has been sent', source),
             'An UPDATE that moves a row to another partition inserts it, which would send it again. Adopt the partition for new rows.');
@@ -280,7 +281,7 @@ BEGIN
         RETURN false;
     END IF;
     EXECUTE format('DROP TRIGGER relay_adopted ON %s; DROP FUNCTION IF EXISTS relay.adopted_row(%s)',
-                   source, (SELECT reltype::regtype FROM pg_class WHERE oid = source));
+                   source, relay.row_type(source));
     RETURN true;
 END $$;
 
@@ -290,10 +291,12 @@ BEGIN
     RETURN QUERY
     SELECT jsonb_build_object('kind', 'adoption_outdated', 'table', source::text, 'error', misfit) FROM (
         SELECT t.tgrelid::regclass AS source, CASE
-            WHEN to_regprocedure(format('relay.adopted_row(%s)', relay.row_type(t.tgrelid))) IS NULL
+            WHEN NOT EXISTS (SELECT FROM pg_proc WHERE pronamespace = 'relay'::regnamespace AND proname = 'adopted_row'
+                               AND proargtypes[0] = relay.row_type(t.tgrelid))  -- a lookup by name would need rights on its schema
                 THEN 'a column in use has been dropped, and inserts fail'
             WHEN relay.has_children(t.tgrelid) THEN 'another table inherits from it, and that one''s rows are not sent'
-            WHEN t.tgenabled = 'D' THEN 'its trigger is disabled' END AS misfit
+            WHEN EXISTS (SELECT FROM pg_trigger WHERE tgname = t.tgname AND tgrelid IN (SELECT relay.tables_of(t.tgrelid))
+                           AND tgenabled NOT IN ('O', 'A')) THEN 'its trigger is disabled' END AS misfit
         FROM pg_trigger t WHERE t.tgname = 'relay_adopted' AND t.tgparentid = 0) adopted
     WHERE misfit IS NOT NULL;
 END $$;

@@ -1,85 +1,4 @@
--- What an operator does. A selection is a JSON object with any of id, queue (a glob), key, state, since and
--- until, and perhaps allow_older. The web page adds is_exact, for a queue that is no glob, and messages' numbers.
-
-CREATE OR REPLACE FUNCTION relay.pause(queue text) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM relay.check_queue_name(queue);
-    INSERT INTO relay.pauses VALUES (queue) ON CONFLICT DO NOTHING;
-END $$;
-
--- Lifts the pauses that the name or glob covers. `still_paused_by` are wider ones that cover it in turn.
-CREATE OR REPLACE FUNCTION relay.resume(queue text, OUT resumed text[], OUT still_paused_by text[])
-LANGUAGE plpgsql AS $$
-BEGIN
-    WITH lifted AS (DELETE FROM relay.pauses WHERE relay.matches(pattern, queue) RETURNING pattern)
-    SELECT ARRAY(SELECT pattern FROM lifted ORDER BY 1) INTO resumed;
-    still_paused_by := ARRAY(SELECT pattern FROM relay.pauses WHERE relay.matches(queue, pattern) ORDER BY 1);
-END $$;
-
-CREATE OR REPLACE FUNCTION relay.lift_pause(pattern text) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    DELETE FROM relay.pauses p WHERE p.pattern = lift_pause.pattern;
-END $$;
-
--- The queue that a selection names, unless that is a glob.
-CREATE OR REPLACE FUNCTION relay.named_queue(selection jsonb) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN selection ? 'is_exact' OR selection ->> 'queue' !~ '[*?]' THEN selection ->> 'queue' END;
-
-CREATE OR REPLACE FUNCTION relay.selected_numbers(selection jsonb) RETURNS bigint[] LANGUAGE sql IMMUTABLE
-RETURN (SELECT array_agg(number::bigint) FROM jsonb_array_elements_text(selection -> 'numbers') number);
-
--- A selection as a condition on the row `m`, with its values as literals so that the planner can use them.
-CREATE OR REPLACE FUNCTION relay.condition(selection jsonb) RETURNS text LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    s jsonb := jsonb_strip_nulls(selection);
-    selected record := relay.selected_key(s ->> 'key');
-BEGIN
-    IF s - '{id,queue,key,state,since,until,allow_older,is_exact,numbers}'::text[] <> '{}' THEN
-        PERFORM relay.refuse('a selection takes only id, queue, key, state, since, until and allow_older');
-    ELSIF s ->> 'state' NOT IN ('scheduled', 'ready', 'leased', 'retrying', 'blocked', 'dead', 'delivered') THEN
-        PERFORM relay.refuse(format('%L is not a state', s ->> 'state'));
-    END IF;
-    RETURN concat_ws(' AND ', 'true',
-        'm.id = ' || quote_literal(s ->> 'id'),
-        coalesce('m.queue = ' || quote_literal(relay.named_queue(s)), 'relay.matches(m.queue, ' || quote_literal(s ->> 'queue') || ')'),
-        'm.seq = ANY (' || quote_literal(relay.selected_numbers(s)) || ')',
-        'm.key = ' || quote_literal(selected.key),
-        'relay.key_name(m.key, m.key_bytes) = ' || quote_literal(selected.name),
-        'm.state = ' || quote_literal(s ->> 'state'),
-        CASE s ->> 'state' WHEN 'dead' THEN 'm.stage = ''dead''' WHEN 'scheduled' THEN 'm.stage = ''scheduled'''
-                           WHEN 'retrying' THEN 'm.due_at IS NOT NULL' WHEN 'leased' THEN 'm.stage = ''pull''' END,
-        'coalesce(m.delivered_at, m.created_at) >= ' || quote_literal(s ->> 'since'),
-        'coalesce(m.delivered_at, m.created_at) <= ' || quote_literal(s ->> 'until'));
-END $$;
-
-CREATE OR REPLACE FUNCTION relay.as_replayed(headers jsonb, queue text) RETURNS jsonb LANGUAGE sql STABLE
-RETURN coalesce(headers, '{}') || jsonb_build_object('relay-replay', queue);
-
--- A condition on the row `m` of history. A copy that was replayed into its own queue is there beside its original.
-CREATE OR REPLACE FUNCTION relay.is_original() RETURNS text LANGUAGE sql IMMUTABLE
-RETURN 'm.headers ->> ''relay-replay'' IS DISTINCT FROM m.queue';
-
--- Undelivered messages in their order, then delivered ones, newest first.
-CREATE OR REPLACE FUNCTION relay.find(selection jsonb, most integer DEFAULT 50) RETURNS SETOF relay.messages
-LANGUAGE plpgsql STABLE SET enable_sort = off AS $$
-DECLARE
-    query text := 'SELECT id, queue, key, payload::jsonb, payload_bytes, tombstone, headers, state, attempts, last_error, '
-                  'created_at, deliver_at, retry_at, delivered_at, seq, coalesce(version, seq) AS version, traceback, '
-                  'key_bytes FROM %s m WHERE %s ORDER BY %s LIMIT $1';
-    newest_first text := 'delivered_at DESC, seq DESC';
-    listed integer;
-BEGIN
-    RETURN QUERY EXECUTE format(query, 'relay.waiting', relay.condition(selection), 'queue, stage, seq')
-    USING CASE selection ->> 'state' WHEN 'delivered' THEN 0 ELSE most END;
-    GET DIAGNOSTICS listed = ROW_COUNT;
-    IF coalesce(selection ->> 'state', 'delivered') = 'delivered' THEN
-        RETURN QUERY EXECUTE format(
-            'SELECT * FROM ((%s) UNION ALL (%s)) delivered ORDER BY %s LIMIT $1',
-            format(query, 'relay.receipted', 'is_shown AND ' || relay.condition(selection), newest_first),
-            format(query, 'relay.archived', relay.condition(selection), newest_first), newest_first)
-        USING most - listed;
-    END IF;
-END $$;
+-- Retry, discard, move, replay and purge, in bounded steps. Start at act(), at the end.
 
 -- One step of act() through the outbox, in primary key order. It waits for locked rows rather than skip them,
 -- which would reorder a move and leave a purge incomplete.
@@ -137,6 +56,7 @@ DECLARE
         SELECT locked.ctid FROM unnest(queues, stages, seqs) c (queue, stage, seq), LATERAL (
             SELECT ctid FROM relay.outbox WHERE queue = c.queue AND stage = c.stage AND seq = c.seq FOR UPDATE) locked);
     changed bigint := 0;
+    hastened bigint := 0;
     renumbered bigint[];
 BEGIN
     IF action = 'purge' THEN
@@ -151,20 +71,21 @@ BEGIN
         RETURN changed;
     END IF;
     -- The trigger numbers the rows as the join meets them, and the settings above leave only a loop over the array.
-    WITH sent AS (
-        UPDATE relay.outbox o
-        SET queue = CASE action WHEN 'move' THEN target ELSE o.queue END, seq = CASE action WHEN 'move' THEN o.seq END
-        FROM unnest(rows) WITH ORDINALITY chosen (address, place)
-        WHERE o.ctid = chosen.address AND (action = 'move' OR o.stage = 'dead') RETURNING o.seq, chosen.place)
-    SELECT coalesce(array_agg(seq ORDER BY place), '{}') INTO renumbered FROM sent;
+    EXECUTE format($query$
+        WITH sent AS (
+            UPDATE relay.outbox o SET %s FROM unnest($1) WITH ORDINALITY chosen (address, place)
+            WHERE o.ctid = chosen.address AND %s RETURNING o.seq, o.stage, chosen.place)
+        SELECT count(*), array_agg(seq ORDER BY place) FILTER (WHERE stage <> 'dead') FROM sent $query$,
+        CASE action WHEN 'move' THEN 'queue = $2' ELSE 'seq = NULL' END, CASE action WHEN 'move' THEN 'true' ELSE 'o.stage = ''dead''' END)
+    INTO changed, renumbered USING rows, target;
     IF renumbered <> ARRAY(SELECT unnest(renumbered) ORDER BY 1) THEN
-        RAISE EXCEPTION 'relay: PostgreSQL would have changed the order of the messages';
+        PERFORM relay.refuse('PostgreSQL chose a plan that would reorder the messages', 'Take them one at a time, by id.', 'XX000');
     ELSIF action = 'retry' THEN
         UPDATE relay.outbox SET due_at = clock_timestamp()
         WHERE ctid = ANY (rows) AND (lease_expires_at > clock_timestamp()) IS NOT TRUE;
-        GET DIAGNOSTICS changed = ROW_COUNT;
+        GET DIAGNOSTICS hastened = ROW_COUNT;
     END IF;
-    RETURN changed + cardinality(renumbered);
+    RETURN changed + hastened;
 END $$;
 
 -- One step of act() through the receipts written by `until`: it archives some, so that history has every delivered

@@ -67,3 +67,6 @@ SELECT relay.adopt_table(
 
 -- name: unadopt_table
 SELECT relay.unadopt_table(%(table)s::regclass)
+
+-- name: identity
+SELECT extract(epoch FROM pg_postmaster_start_time()), current_database()
