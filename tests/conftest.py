@@ -17,7 +17,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # Started first, so that no test process is left with one of them when the others have ended.
-SLOWEST = ("exactly_once", "chaos", "causes", "examples", "newest", "web_browser", "packaging", "scale", "log")
+SLOWEST = ("exactly_once", "causes", "examples", "newest", "web_browser", "packaging", "log")
 
 
 def pytest_collection_modifyitems(items):

@@ -72,6 +72,7 @@ def join(db):
     """Plays a relay that routes everything and does nothing. Returns its id."""
     me = uuid4()
     db.execute("SELECT relay.add_member(%s, 'played', '{*}', '1 hour')", [me])
+    db.execute("UPDATE relay.relays SET renewed_at = expires_at WHERE id = %s", [me])  # so it never seems silent
     return me
 
 

@@ -71,6 +71,7 @@ def test_the_checker_finds_an_early_message_and_a_wrong_key():
     assert check(WRITES, [Arrival("a1", "b", 100)]).phantom == ["a1"]
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(400)
 def test_a_short_chaos_run():
     said = tools.run(sys.executable, "-m", "runs.chaos", "--messages", 20_000, "--faults", 10, cwd=ROOT / "scripts")
@@ -96,3 +97,10 @@ def test_a_short_chaos_run():
 def test_the_checker_of_receivers(effects, dead, found):
     report = check_receivers({1: "works", 2: "is slow", 3: "crashes"}, [(number, "k") for number in effects], dead)
     assert {name: numbers for name, numbers in report.items() if numbers} == found
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(400)
+def test_a_short_chaos_run_of_captures():
+    said = tools.run(sys.executable, "-m", "runs.chaos_capture", "--faults", 14, cwd=ROOT / "scripts")
+    assert said.count("\nok ") == 8

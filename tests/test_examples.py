@@ -97,8 +97,12 @@ def test_the_pipeline_resumes_at_the_step_that_failed(db, load):
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("name", "size", "checks"),
-    [("transfer", "--transfers=1500", 5), ("migration", "--rows=5000", 3), ("migration", "--rows=5000 --via=log", 3)],
+    [
+        ("transfer", "--transfers=1500", 5),
+        ("migration", "--rows=5000 --via=log", 3),
+        pytest.param("migration", "--rows=5000", 3, marks=pytest.mark.soak),
+    ],
 )
 def test_under_kills(name, size, checks):
-    said = tools.run(sys.executable, "-m", f"runs.{name}", *size.split(), cwd=ROOT / "scripts")
+    said = tools.run(sys.executable, "-m", f"runs.{name}", *size.split(), cwd=ROOT / "scripts", start_new_session=True)
     assert said.count("\nok ") == checks

@@ -6,6 +6,7 @@ from helpers import assert_complete, fetch_call, fill, join, one, payloads, send
 from stack.process import wait_for
 
 
+@pytest.mark.soak
 def test_a_million_messages_wait_and_then_drain_in_bounded_memory(db, kafka, topic, start_relay):
     """They wait behind a missing topic, then behind a bad key, while other messages flow."""
     late = f"{topic}-late"
@@ -102,6 +103,7 @@ def test_receive_does_not_walk_over_a_hot_key_or_what_an_old_snapshot_keeps(db, 
     wait_for(lambda: rows_read(db, "SELECT relay.ack(lease_token) FROM relay.receive('q')") < 100, timeout=20)
 
 
+@pytest.mark.soak
 def test_twenty_thousand_queues_drain_and_are_then_closed(db, kafka, topic, start_relay):
     db.execute("INSERT INTO relay.outbox (queue, payload) SELECT 'q' || n, to_json(n) FROM generate_series(0, 19999) n")
     daemon = start_relay({"queue": "*", "topic": topic}, lease="2s")

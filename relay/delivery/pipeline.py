@@ -119,8 +119,8 @@ class Pipeline:
         if self.fetcher.is_draining or not taken.parcels.get(Delivery.at_least_once):
             self._start_fetch()
         self._send(taken)
-        self._assess()
         self._awaits_topics = self.queues.is_looking_up or bool(self.queues.with_waiting_rows())
+        self._assess()
         self._wait(_LONGEST_WAIT_WHEN_UNUSED if self._is_unused() else _LONGEST_WAIT)
         self._start_fetch()
 

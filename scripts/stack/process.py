@@ -23,6 +23,7 @@ UNPRIVILEGED: dict[str, Any] = (
     {"user": "nobody", "group": pwd.getpwnam("nobody").pw_gid, "extra_groups": []} if IS_ROOT else {}
 )
 _given: set[int] = set()
+_MOST_SLOWDOWN = 4
 
 
 def free_port() -> int:
@@ -37,11 +38,12 @@ def free_port() -> int:
 
 
 def wait_for[T](condition: Callable[[], T | None], what: str = "", timeout: float = 45, every: float = 0.05) -> T:
-    deadline = time.monotonic() + timeout
+    """A long wait looks less often, which leaves the CPU to what it waits for."""
+    started = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout:
             raise TimeoutError(f"waited {timeout} s for {what or 'a condition'}")
-        time.sleep(every)
+        time.sleep(every * min(1 + waited, _MOST_SLOWDOWN))
     return result
 
 
