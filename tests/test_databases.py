@@ -39,6 +39,7 @@ def broken(new_database):
 def test_each_is_served_whatever_ails_the_others_and_rests_when_quiet(urls, dbs, broken, kafka, topic, start_relay):
     port, topics = free_port(), [kafka.create_topic(f"{name}.{topic}") for name in urls]
     route = {"queue": "q", "topic": "{database}." + topic, "delivery": "exactly-once", "headers": {"in": "{database}"}}
+    kafka.committed("any", topic)  # with no group coordinator yet, librdkafka would keep a producer stuck in a call
     daemon = start_relay(route, {"queue": "*"}, url=broken | urls, http=f"127.0.0.1:{port}")
 
     def drain(start):
