@@ -420,6 +420,28 @@ def test_a_purge_takes_no_more_than_was_previewed(db, client):
     assert states(db) == {"dead": 5}
 
 
+def test_a_purge_takes_no_other_than_was_previewed(db, client):
+    fill(db, "q", 2)
+    make_dead = "UPDATE relay.outbox SET stage = CASE payload::text WHEN %s THEN 'dead' ELSE 'push' END::relay.stage"
+    db.execute(make_dead, ["0"])
+    task = preview(client, "would purge 1 message", action="purge", state="dead")
+    db.execute(make_dead, ["1"])
+    confirm(client, task, "Nothing was changed. Other messages match now")
+    assert states(db) == {"dead": 1, "ready": 1}
+
+
+def test_an_erasure_says_what_it_would_leave_and_does_not_keep_the_key(db, client):
+    send(db, "q", 1, "private")
+    preview(client, "Left: 1 undelivered message in q", action="purge", key="private")
+    confirm(client, preview(client, "would purge 1", action="purge", key="private", queue="q"), "Purged 1")
+    assert words(client.get("/activity")).count("key (erased)") == 1
+
+
+def test_a_backtick_stays_in_an_advised_command(db, client):
+    db.execute("SELECT relay.pause('a`b')")
+    wait_words(client, "/", "relay resume 'a`b'")
+
+
 def test_a_button_means_its_own_queue_key_and_pause(db, client):
     id = send(db, "a*", 1, "bytes:6162")
     send(db, "ab", 1, "bytes:6162"), send(db, "a*", 1, "ab")

@@ -319,3 +319,30 @@ def test_the_demos_shop_gives_each_screen_something_to_show(db, url, kafka, page
     expect(page.locator("#inboxes")).to_contain_text("loyalty")
     page.goto(f"{root}schedules")
     sees(page, "Europe/Berlin")
+
+
+def test_searching_again_or_going_back_selects_nothing_else(db, page, root):
+    for queue, key in (("a*", "k\n1"), ("a*", "k\n1"), ("a*", "k\n1"), ("a*", "k1"), ("ab", "k\n1")):
+        send(db, queue, 0, key)
+    page.goto(f"{root}messages?queue=a*&exact=1&key=k%0A1&state=ready")
+    page.get_by_label("State").select_option("")
+    press(page, "Search")
+    page.wait_for_url(lambda url: "state" not in url)
+    expect(page.locator("[name=pick]")).to_have_count(3)
+    page.locator("[name=pick]").first.check()
+    press(page, "Purge…")
+    press(page, "Purge 1 message")
+    sees(page, "Purged 1 message")
+    page.go_back()
+    page.go_back()
+    expect(page.locator("[name=pick]")).to_have_count(2)
+    expect(page.locator("[name=pick]:checked")).to_have_count(0)
+
+
+def test_what_is_typed_outlasts_an_empty_outbox(db, page, root):
+    page.get_by_label("Find a queue").fill("ord")
+    send(db, "q")
+    sees(page, "No relay is running")
+    db.execute("DELETE FROM relay.outbox")
+    sees(page, "The outbox is empty")
+    expect(page.get_by_label("Find a queue")).to_have_value("ord")

@@ -56,6 +56,8 @@ class Purge(Operation):
 
     def remarks(self, is_done: bool) -> Iterator[Remark]:
         if not is_done:
+            if self._states() != set(State):
+                yield from (remark._replace(is_shortfall=False) for remark in self._undelivered())
             return
         if self._key is not None or self._states() != set(State):
             yield from self._undelivered()

@@ -94,7 +94,9 @@ async def sign_in(request: Request) -> Response:
 
 
 async def sign_out(request: Request) -> Response:
-    return _with_cookie(request, "./sign-in", "", 0)
+    response = _with_cookie(request, "./sign-in", "", 0)
+    response.delete_cookie(_cookie_name(request))  # one from a sign-in with no prefix would still count
+    return response
 
 
 def own_address(address: str) -> str:

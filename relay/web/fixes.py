@@ -38,7 +38,7 @@ def buttons(problem: Problem, database: str) -> list[Button]:
     move = [preview("Move to another queue…", "move", **only(queue)), look("View", "messages")]
     match problem["kind"]:
         case "stuck_message":
-            one = only(queue) | {"id": problem["id"]}
+            one = only(queue) | {"id": problem["id"], "state": "retrying"}  # a replay has the same id
             see = look("View", "message", id=problem["id"])
             return [preview("Retry…", "retry", **one), preview("Discard…", "discard", **one), see]
         case "dead" | "too_many_stuck_keys" as kind if queue:

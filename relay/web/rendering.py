@@ -1,5 +1,6 @@
 """Turns a template into a response. Whatever is put into one is escaped, with its control characters spelt out."""
 
+import re
 import time
 from datetime import datetime
 from functools import cache
@@ -22,6 +23,7 @@ from relay.web.selecting import only
 from relay.web.site import link, site_of
 
 STATIC_FILES = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_CODE = re.compile(r"""`((?:'[^']*'|"[^"]*"|[^`'"])*+)`""")  # a backtick within quotes is part of a name
 
 
 def render(request: Request, template: str, status_code: int = 200, /, **values: object) -> Response:
@@ -62,7 +64,7 @@ def _lines(text: str) -> Markup:
 def _sentence(text: str) -> Markup:
     """With a capital and a full stop, and what stands between backticks as code."""
     text = text[:1].upper() + text[1:] + ("" if text.endswith((".", "`")) else ".")
-    parts = [printable(part) for part in text.split("`")]
+    parts = [printable(part) for part in _CODE.split(text)]
     return Markup().join(Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts))
 
 

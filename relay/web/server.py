@@ -33,7 +33,8 @@ def serve(databases: Mapping[str, Database], address: tuple[str, int], token: st
     if token is None:
         token = secrets.token_urlsafe(24)
         # A browser sends a cookie to every port of its host, but only below the cookie's path.
-        print(f"Sign in at {url}{secrets.token_hex(8)}/sign-in?token={token}", flush=True)
+        url += f"{secrets.token_hex(8)}/"
+        print(f"Sign in at {url}sign-in?token={token}", flush=True)
     logs.event("web.started", url=url, read_only=is_read_only)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has stopped
     app = create_app(databases, token, is_read_only)

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from relay.admin.actions import Remark
 from relay.errors import RelayError
 from relay.store import errors, schema
+from relay.store.operating import State
 from relay.store.session import Session
 from relay.telemetry import logs
 from relay.web.changes import VERBS, Change, Plan
@@ -52,7 +53,7 @@ class Task:
         self.remarks: list[Remark] = []
         self.error: str | None = None
         self.confirmed_at: datetime | None = None
-        self.is_stopping = False
+        self.has_begun = self.is_stopping = False
         self._began_at = time.monotonic()
         self._session = Session(source.database, timeout=math.inf)  # as for a command, a step may wait for a lock
         self._thread: threading.Thread | None = None
@@ -133,13 +134,20 @@ class Task:
 
     def _act(self) -> None:
         self.remarks = []
-        if VERBS[self.change.verb].is_final and (now := sum(self._steps(dry_run=True))) > self.matched:
-            raise RelayError(
-                f"{now:,} match now, and the preview had {self.matched:,}. Nothing was changed: look again"
-            )
+        if VERBS[self.change.verb].is_final:
+            self._refuse_if_others_match()
+        self.has_begun = True
         for messages in self._steps(dry_run=False):
             self.changed += messages
         self._take_remarks(is_done=True)
+
+    def _refuse_if_others_match(self) -> None:
+        if (now := sum(self._steps(dry_run=True))) > self.matched:
+            raise RelayError(f"{now:,} match now, and the preview had {self.matched:,}: look again")
+        if self.change.filter.state not in ("", State.delivered):  # one may have taken the place of another
+            still = {line["id"] for line in self.change.plan(self._session).sample}
+            if not still.issuperset(line["id"] for line in self.plan.sample):
+                raise RelayError("other messages match now than those of the preview: look again")
 
     def _steps(self, dry_run: bool) -> Iterator[int]:
         for part in self.plan.parts:

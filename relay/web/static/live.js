@@ -135,9 +135,19 @@ main.addEventListener("change", ({ target }) => {
 });
 
 // An address that is shared should hold only what was asked for.
-main.addEventListener("formdata", ({ target, formData }) => {
+main.addEventListener("submit", (event) => {
+  const { target } = event;
   if (target.getAttribute("role") !== "search") return;
-  for (const [name, value] of [...formData]) if (!value) formData.delete(name);
+  event.preventDefault();
+  const formData = new FormData(target);
+  // A field cannot hold a line break, or say that its * is no glob. So one that is not edited keeps its meaning.
+  const asked = new URLSearchParams(location.search);
+  for (const field of target.querySelectorAll("input")) {
+    if (field.value !== asked.get(field.name)?.replace(/[\r\n]/g, "")) continue;
+    formData.set(field.name, asked.get(field.name));
+    if (field.name === "queue") formData.set("exact", asked.get("exact") ?? "");
+  }
+  location.assign(`${target.action}?${new URLSearchParams([...formData].filter(([, value]) => value))}`);
 });
 
 document.addEventListener("keydown", (event) => {

@@ -106,7 +106,17 @@ def writers(rig: Rig, contender: Contender) -> Figures:
             return {"commits/s": commits_a_second(run)}
 
 
-_WRITING_TO = {"bare table": Contender(), "outbox, no relay": OutboxRelay(is_running=False), **BOTH}
+class _BesideAPullQueue(OutboxRelay):
+    def prepare(self, url: str) -> None:
+        sql(url, "SELECT relay.create_queue('jobs')")
+
+
+_WRITING_TO = {
+    "bare table": Contender(),
+    "outbox, no relay": OutboxRelay(is_running=False),
+    "the same, with a pull queue": _BesideAPullQueue(is_running=False),
+    **BOTH,
+}
 CASES: dict[str, Callable[[Rig], Results]] = {
     **{f"latency-{rate}": latency(rate) for rate in (10, 300, 3000)},
     "writers": lambda rig: compare(rig, writers, _WRITING_TO),
