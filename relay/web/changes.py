@@ -66,6 +66,10 @@ class Plan(NamedTuple):
     sample: list[Line] | list[StoredMessage]
     remarks: list[Remark]
 
+    @property
+    def shown_ids(self) -> set[str]:
+        return {each["id"] if isinstance(each, dict) else str(each.id) for each in self.sample}
+
 
 @dataclass(frozen=True)
 class Change:

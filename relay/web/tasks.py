@@ -144,10 +144,9 @@ class Task:
     def _refuse_if_others_match(self) -> None:
         if (now := sum(self._steps(dry_run=True))) > self.matched:
             raise RelayError(f"{now:,} match now, and the preview had {self.matched:,}: look again")
-        if self.change.filter.state not in ("", State.delivered):  # one may have taken the place of another
-            still = {line["id"] for line in self.change.plan(self._session).sample}
-            if not still.issuperset(line["id"] for line in self.plan.sample):
-                raise RelayError("other messages match now than those of the preview: look again")
+        can_be_replaced = self.change.filter.state not in ("", State.delivered)  # by one that enters the state
+        if can_be_replaced and not self.plan.shown_ids <= self.change.plan(self._session).shown_ids:
+            raise RelayError("other messages match now than those of the preview: look again")
 
     def _steps(self, dry_run: bool) -> Iterator[int]:
         for part in self.plan.parts:
