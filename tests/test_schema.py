@@ -221,3 +221,22 @@ def test_a_move_across_queues_keeps_each_ones_order_and_its_dead(db):
     db.execute("""SELECT relay.act('move', '{"queue": "x.*"}', 't')""")
     moved = rows(db, "SELECT payload::text::int, stage = 'dead' FROM relay.outbox WHERE queue = 't' ORDER BY seq")
     assert moved == [(n, n == 0) for n in range(301)]
+
+
+@pytest.mark.parametrize("statistics", ["none", "of an empty outbox", "of the messages while they were ready", "fresh"])
+@pytest.mark.parametrize("action", ["retry", "move"])
+def test_an_action_keeps_the_order_whatever_the_statistics_say(db, action, statistics):
+    def analyze(when):
+        if statistics == when:
+            db.execute("VACUUM ANALYZE relay.outbox")
+
+    analyze("of an empty outbox")
+    db.execute("SELECT relay.send('q', to_json(n), 'k') FROM generate_series(1, 1500) n")
+    analyze("of the messages while they were ready")
+    stage = "dead" if action == "retry" else "push"
+    for odd in (0, 1):  # stores them out of order
+        db.execute("UPDATE relay.outbox SET stage = %s WHERE seq %% 2 = %s", [stage, odd])
+    analyze("fresh")
+    db.execute("""SELECT relay.act(%s, '{"queue": "q"}', %s)""", [action, "t" if action == "move" else None])
+    sent = rows(db, "SELECT payload FROM relay.outbox WHERE seq > 1500 ORDER BY seq")
+    assert sent == [(n,) for n in range(1, 1501)]

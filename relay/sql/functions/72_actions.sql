@@ -71,12 +71,13 @@ BEGIN
         RETURN changed;
     END IF;
     -- The trigger numbers the rows as the join meets them, and the settings above leave only a loop over the array.
+    -- The cast keeps the planner from looping over a partial index instead.
     EXECUTE format($query$
         WITH sent AS (
             UPDATE relay.outbox o SET %s FROM unnest($1) WITH ORDINALITY chosen (address, place)
             WHERE o.ctid = chosen.address AND %s RETURNING o.seq, o.stage, chosen.place)
         SELECT count(*), array_agg(seq ORDER BY place) FILTER (WHERE stage <> 'dead') FROM sent $query$,
-        CASE action WHEN 'move' THEN 'queue = $2' ELSE 'seq = NULL' END, CASE action WHEN 'move' THEN 'true' ELSE 'o.stage = ''dead''' END)
+        CASE action WHEN 'move' THEN 'queue = $2' ELSE 'seq = NULL' END, CASE action WHEN 'move' THEN 'true' ELSE 'o.stage::text = ''dead''' END)
     INTO changed, renumbered USING rows, target;
     IF renumbered <> ARRAY(SELECT unnest(renumbered) ORDER BY 1) THEN
         PERFORM relay.refuse('PostgreSQL chose a plan that would reorder the messages', 'Take them one at a time, by id.', 'XX000');

@@ -143,7 +143,7 @@ def _latency(rig: Rig, way: Way, rate: int) -> Figures:
         with way.running(rig, url, topic):
             sql(url, _insert(_TIMED, 1, 1))
             wait_for(lambda: rig.kafka.count(topic))
-            return measure_delays(rig, url, topic, _insert(_TIMED, ":key", ":key"), rate, seconds=6, before=b'"at":')
+            return measure_delays(rig, url, topic, _insert(_TIMED, 1, 1), rate, seconds=6, before=b'"at":')
 
 
 def _writers(rig: Rig, way: Way) -> Figures:
